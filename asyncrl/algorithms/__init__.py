@@ -1,0 +1,1 @@
+"""Learning algorithms, one to a file, and the parts that they share."""

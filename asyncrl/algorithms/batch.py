@@ -1,0 +1,52 @@
+"""Chunks as the tensors that a loss reads."""
+
+from typing import Self
+
+import torch
+from msgspec import Struct
+from torch import Tensor
+
+from asyncrl.algorithms.devices import send
+from asyncrl.episodes.chunks import Array, Chunks
+from asyncrl.policies.connectors import REWARD, Connector
+from asyncrl.policies.encoders import Tensors
+from asyncrl.policies.policy import mask_tensor
+
+
+class Batch(Struct):
+    """S steps and their S + C observations, on the learner's device."""
+
+    inputs: Tensors
+    """For each observation: what the network took when acting."""
+    rows: Tensor
+    """For each step: the row of its observation. The next row is the observation that followed."""
+    masks: Tensor | None
+    """This and all that follow have one row for each step."""
+    samples: Tensors
+    behaviour_log_probs: Tensor
+    rewards: Tensor
+    is_terminal: Tensor
+    is_last: Tensor
+
+    @classmethod
+    def from_chunks(cls, chunks: Chunks, to_learner: Connector, device: torch.device) -> Self:
+        def tensor(array: Array) -> Tensor:
+            return send(torch.from_numpy(array), device)
+
+        rows = chunks.step_rows
+        masks = mask_tensor(chunks.masks.take(rows, 0))
+        columns = {REWARD: torch.from_numpy(chunks.rewards)}
+        return cls(
+            inputs={name: tensor(column) for name, column in (chunks.observations | chunks.inputs).items()},
+            rows=tensor(rows),
+            masks=None if masks is None else send(masks, device),
+            samples={name: tensor(column) for name, column in chunks.samples.items()},
+            behaviour_log_probs=tensor(chunks.log_probs),
+            rewards=send((columns | to_learner(columns))[REWARD], device),
+            is_terminal=tensor(chunks.is_terminal),
+            is_last=tensor(chunks.is_last),
+        )
+
+
+def select(columns: Tensors, rows: Tensor) -> Tensors:
+    return {name: column.index_select(0, rows) for name, column in columns.items()}

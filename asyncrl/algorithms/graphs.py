@@ -1,0 +1,84 @@
+"""Gradient steps as CUDA graphs, which replace hundreds of kernel launches with one."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable
+
+import torch
+from msgspec import Struct
+from torch import Tensor
+
+from asyncrl.actors.thread import check_cancelled
+from asyncrl.policies.encoders import Tensors
+
+_EAGER_CALLS = 3
+_one_capture_at_a_time = threading.Lock()
+
+
+class _Graph(Struct):
+    graph: torch.cuda.CUDAGraph
+    inputs: Tensors
+    output: Tensor
+
+
+class GradientStep:
+    """Calls `step(batch)`: as it is on a CPU, and on a GPU by replaying a graph of it.
+
+    `step` must not wait for the device, and must read all that changes from tensors. Each shape of batch
+    gets its own graph. The calls that warm it up are real steps, so nothing is trained on twice.
+    """
+
+    def __init__(self, step: Callable[[Tensors], Tensor], device: torch.device, warn: Callable[[str], None]):
+        self.capture = device.type == "cuda"
+        self._step, self._warn = step, warn
+        self._stream = torch.cuda.Stream(device) if self.capture else None  # type: ignore[no-untyped-call]
+        self._calls: Counter[Hashable] = Counter()
+        self._graphs: dict[Hashable, _Graph] = {}
+
+    @property
+    def graphs(self) -> int:
+        return len(self._graphs)
+
+    def __call__(self, batch: Tensors) -> Tensor:
+        check_cancelled()
+        if not self.capture:
+            return self._step(batch)
+        shapes = tuple((name, column.shape) for name, column in batch.items())
+        self._calls[shapes] += 1
+        if self._calls[shapes] <= _EAGER_CALLS:
+            return self._warm_up(batch)
+        if shapes not in self._graphs:
+            try:
+                self._graphs[shapes] = self._record(batch)
+            except RuntimeError as error:
+                self.capture = False
+                self._warn(f"updates run eagerly, since they cannot be captured as a CUDA graph: {error}")
+                return self._step(batch)
+        recorded = self._graphs[shapes]
+        for name, column in batch.items():
+            recorded.inputs[name].copy_(column)
+        recorded.graph.replay()
+        return recorded.output.clone()
+
+    def _warm_up(self, batch: Tensors) -> Tensor:
+        """Run on the stream that will capture, so that libraries set up their workspaces for it beforehand."""
+        assert self._stream is not None
+        current = torch.cuda.current_stream()
+        self._stream.wait_stream(current)
+        with torch.cuda.stream(self._stream):
+            output = self._step(batch)
+        current.wait_stream(self._stream)
+        return output
+
+    def _record(self, batch: Tensors) -> _Graph:
+        inputs = {name: column.clone() for name, column in batch.items()}
+        graph = torch.cuda.CUDAGraph()
+        # thread_local: runners go on acting on the same GPU meanwhile. The outer context puts the
+        # caller's stream back, which a capture that fails does not.
+        with (
+            _one_capture_at_a_time,
+            torch.cuda.stream(torch.cuda.current_stream()),
+            torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"),
+        ):
+            output = self._step(inputs)
+        return _Graph(graph, inputs, output)

@@ -1,0 +1,133 @@
+"""A run's events for a person: a progress bar on a terminal, and plain lines anywhere else."""
+
+import re
+from collections import Counter
+from typing import Self
+
+from rich import progress as bars
+from rich.console import Console
+
+from asyncrl.config import Stop
+from asyncrl.events import (
+    EnvFault,
+    EnvRetired,
+    Event,
+    Progress,
+    RunEnd,
+    RunnerRestart,
+    RunStart,
+    RunWarning,
+    Summary,
+)
+
+_PLAIN_INTERVAL_S = 5.0
+_FAULTS_SHOWN = 3
+_CONTROL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_REASONS = {
+    "env_steps": "Finished: reached stop.env_steps",
+    "seconds": "Finished: reached stop.seconds",
+    "episode_return": "Finished: reached stop.episode_return",
+    "signal": "Stopped by a signal",
+    "error": "Failed",
+}
+
+
+def printable(text: str) -> str:
+    """Text from an env, without the codes that would let it move the cursor or restyle the terminal."""
+    return _CONTROL_CODES.sub("", text)
+
+
+class ConsoleView:
+    """Use it as a context manager. Its methods block on the terminal."""
+
+    def __init__(self, stop: Stop) -> None:
+        self._stop = stop.resolved()
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bar = bars.Progress(
+            bars.BarColumn(bar_width=20),
+            bars.TaskProgressColumn(),
+            bars.TextColumn("{task.description}", markup=False),
+            bars.TimeRemainingColumn(compact=True),
+            console=self._console,
+            auto_refresh=False,
+            transient=True,
+            disable=not self._console.is_interactive,
+        )
+        self._task = self._bar.add_task("waiting for the first update", total=None)
+        self._next_line_s = 0.0
+        self._faults: Counter[tuple[str, str]] = Counter()
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def show(self, event: Event) -> None:
+        match event:
+            case RunStart():
+                self._print(
+                    f"Training {event.algorithm.upper()} on {event.env} ({event.device}) in {event.run_dir}"
+                )
+            case Progress():
+                self._show_progress(event)
+            case EnvFault():
+                self._show_fault(event)
+            case EnvRetired():
+                self._print(f"env {event.env_index} keeps failing, so the run goes on without it", "red")
+            case RunnerRestart():
+                self._print(f"runner {event.worker_index} failed and is restarting\n{event.traceback}", "red")
+            case RunWarning():
+                self._print(f"warning: {event.message}", "yellow")
+            case RunEnd():
+                self._print(_summary_text(event.summary))
+
+    def _show_progress(self, event: Progress) -> None:
+        text = (
+            f"{event.env_steps:,} steps  {event.steps_per_s:,.0f}/s  return {_number(event.episode_return)}"
+        )
+        if event.env_faults:
+            text += f" ({event.fault_rate:.1%} of episodes lost, {event.env_restarts:,} restarts)"
+        if not self._bar.disable:
+            rules = ((event.env_steps, self._stop.env_steps), (event.seconds, self._stop.seconds))
+            shares = [done / limit for done, limit in rules if limit]
+            total = 1.0 if shares else None
+            self._bar.update(
+                self._task, description=text, total=total, completed=max(shares, default=0), refresh=True
+            )
+        elif event.seconds >= self._next_line_s:
+            self._next_line_s = event.seconds + _PLAIN_INTERVAL_S
+            self._print(f"{event.seconds:6.0f} s  {text}")
+
+    def _show_fault(self, fault: EnvFault) -> None:
+        """The first fault of each kind with its traceback, a few more in brief, and the rest only in the log."""
+        self._faults[fault.kind, fault.phase] += 1
+        seen = self._faults[fault.kind, fault.phase]
+        if seen <= _FAULTS_SHOWN:
+            self._print(f"env {fault.env_index}: {fault.kind} in {fault.phase}: {fault.message}", "yellow")
+        if seen == 1 and fault.traceback:
+            self._print(fault.traceback.rstrip())
+        if seen == _FAULTS_SHOWN:
+            self._print("More faults like these are shown only in events.jsonl.")
+
+    def _print(self, text: str, style: str | None = None) -> None:
+        self._console.print(printable(text), style=style)
+
+
+def _summary_text(summary: Summary) -> str:
+    speed = summary.env_steps / summary.seconds if summary.seconds else 0
+    rows = {
+        "env steps": f"{summary.env_steps:,} in {summary.seconds:.1f} s ({speed:,.0f}/s)",
+        "updates": f"{summary.updates:,}",
+        "episode return": _number(summary.episode_return),
+        "env restarts": f"{summary.env_restarts:,}",
+        "run folder": summary.run_dir,
+    }
+    heading = _REASONS.get(summary.stop_reason, "Stopped")
+    return "\n".join([heading, *(f"  {label:<16}{value}" for label, value in rows.items())])
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"

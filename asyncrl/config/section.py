@@ -1,0 +1,101 @@
+"""The base of config Structs, which checks keys and values however the Struct is built."""
+
+import os
+from collections.abc import Mapping
+from difflib import get_close_matches
+from functools import cache
+from typing import Any, ClassVar, TypeGuard
+
+import msgspec
+from msgspec.structs import FieldInfo, force_setattr
+
+from asyncrl.config.foreign_names import FOREIGN_NAMES
+from asyncrl.config.wording import allowed_values
+from asyncrl.errors import ConfigError
+
+
+class _ChecksKeys(msgspec.StructMeta):
+    def __call__(cls, *args: Any, **values: Any) -> Any:
+        section: Any = cls
+        for key in values.keys() - section.__struct_fields__:
+            raise ConfigError(_unknown_key(section, key))
+        for field in settings(section):
+            if field.required and field.name not in values:
+                raise ConfigError(f"{section.path_of(field.name)} is required")
+        return super().__call__(*args, **values)
+
+    def __new__(mcs, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **options: Any) -> Any:
+        return super().__new__(mcs, name, bases, namespace, **{"frozen": True, "kw_only": True, **options})
+
+
+class Section(msgspec.Struct, metaclass=_ChecksKeys, frozen=True, kw_only=True):
+    """A table of settings. Values are converted to their declared types, or refused."""
+
+    path: ClassVar[str] = ""
+    """The table's name in TOML."""
+
+    def __post_init__(self) -> None:
+        for field in settings(type(self)):
+            if field.name != "env":  # msgspec has no type for "a string or a callable"
+                value = _convert(self.path_of(field.name), getattr(self, field.name), field.type)
+                force_setattr(self, field.name, value)
+        self.check()
+
+    def check(self) -> None:
+        """Raise `ConfigError` for what the types of single fields cannot express."""
+
+    @classmethod
+    def path_of(cls, key: str) -> str:
+        return f"{cls.path}.{key}" if cls.path else key
+
+
+@cache
+def settings(section: type[Section]) -> tuple[FieldInfo, ...]:
+    return msgspec.structs.fields(section)
+
+
+def is_section(kind: object) -> TypeGuard[type[Section]]:
+    return isinstance(kind, _ChecksKeys)
+
+
+def _convert(path: str, value: Any, kind: Any) -> Any:
+    if is_section(kind):
+        return _convert_section(path, value, kind)
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    elif hasattr(value, "tolist"):  # NumPy scalars and arrays
+        value = value.tolist()
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError:
+        raise ConfigError(f"{path} = {value!r}: expected {allowed_values(kind)}") from None
+
+
+def _convert_section(path: str, value: Any, section: type[Section]) -> Section:
+    if isinstance(value, section):
+        return value
+    name = getattr(section, "name", None)
+    if name and isinstance(value, str):
+        value = {"name": value}
+    if not isinstance(value, Mapping):
+        raise ConfigError(f"{path} = {value!r}: expected a table of settings")
+    values = {str(key): item for key, item in value.items()}
+    if name and str(given := values.pop("name", name)).strip().lower() != name:
+        raise ConfigError(f"{path}.name = {given!r}: expected {name}")
+    return section(**values)
+
+
+def _unknown_key(section: type[Section], key: str) -> str:
+    problem = f"unknown setting {section.path_of(key)!r}"
+    spelled = key.lower().replace("-", "_")
+    if spelled in FOREIGN_NAMES:
+        return f"{problem}: asyncrl calls it {FOREIGN_NAMES[spelled]}"
+    # A key in the wrong table is as common as a misspelt one, so look in all of them, this one first.
+    paths = {
+        name: table.path_of(name)
+        for table in (*Section.__subclasses__(), section)
+        for name in table.__struct_fields__
+    }
+    if nearest := get_close_matches(spelled, paths, n=1):
+        return f"{problem}: did you mean {paths[nearest[0]]}?"
+    return f"{problem}: expected one of {', '.join(section.__struct_fields__)}"

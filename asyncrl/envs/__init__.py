@@ -1,0 +1,1 @@
+"""Building, hosting and supervising sub-envs. Runners see all of it through `pool.EnvPool`."""

@@ -1,0 +1,113 @@
+"""Telling usable env output from bad data."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from asyncrl.envs.spaces import ChoiceLeaf, EnvSpec, Leaf
+from asyncrl.episodes.chunks import Array, Columns
+
+MASK_KEY = "action_mask"
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class BadData(ValueError):
+    """An env returned something that does not match its spaces or the gymnasium API."""
+
+
+def leaf_value(leaf: Leaf, observation: Any, shape: tuple[int, ...]) -> Array:
+    """One leaf of an observation as an array of the leaf's dtype, which must have this `shape`."""
+    try:
+        value = np.asarray(leaf.pick(observation))
+    except (LookupError, TypeError, ValueError) as error:
+        raise BadData(f"cannot read {leaf.name} from the {type(observation).__name__}: {error!r}") from None
+    if value.shape != shape:
+        raise BadData(f"{leaf.name} has shape {value.shape}, and its space says {shape}")
+    if value.dtype == leaf.dtype:
+        return value
+    if value.dtype.kind not in "biuf":
+        raise BadData(f"{leaf.name} is not numeric: {value!r:.200}")
+    with np.errstate(all="ignore"):
+        cast = value.astype(leaf.dtype)
+    if cast.dtype.kind != "f" and (cast != value).any():
+        raise BadData(f"{leaf.name} holds {value[cast != value].flat[0]}, which is not a valid {leaf.dtype}")
+    return cast
+
+
+def find_mask(observation: Any, info: Any) -> Any:
+    """The action mask, in the env's own form, or None."""
+    for holder in (observation, info):
+        if isinstance(holder, Mapping) and MASK_KEY in holder:
+            return holder[MASK_KEY]
+    return None
+
+
+def flat_mask(spec: EnvSpec, mask: Any) -> Array:
+    """A mask as one flag for each value of each discrete choice.
+
+    The env gives it flat already, or nested like its action space, where parts may be left out.
+    """
+    leaves = spec.action.choices
+    if isinstance(mask, Mapping) or (isinstance(mask, tuple) and isinstance(spec.action.nesting, list)):
+        mask = [_leaf_mask(leaf, mask) for leaf in leaves]
+    try:
+        flat = _flatten(mask)
+    except (TypeError, ValueError):
+        raise BadData(f"{MASK_KEY} is not made of numbers: {mask!r:.200}") from None
+    if len(flat) != spec.mask_size:
+        raise BadData(f"{MASK_KEY} has {len(flat)} entries, and the actions have {spec.mask_size} values")
+    return flat
+
+
+def _leaf_mask(leaf: ChoiceLeaf, mask: Any) -> Any:
+    try:
+        part = leaf.pick(mask)
+    except LookupError:
+        part = None
+    return np.ones(sum(leaf.sizes), bool) if part is None else part
+
+
+def _flatten(mask: Any) -> Array:
+    if isinstance(mask, list | tuple) and not np.isscalar(next(iter(mask), 0)):
+        return np.concatenate([_flatten(part) for part in mask])
+    return np.asarray(mask, float).ravel() > 0
+
+
+class ValueCheck:
+    """Finds values that must not be trained on, over many rows at once."""
+
+    def __init__(self, spec: EnvSpec) -> None:
+        leaves = spec.observation.leaves
+        self._floats = [leaf.name for leaf in leaves if np.dtype(leaf.dtype).kind == "f"]
+        self._ranges = {
+            leaf.name: (np.array(leaf.starts), np.add(leaf.starts, leaf.sizes))
+            for leaf in spec.observation.choices
+        }
+        self._mask_starts = np.cumsum([0, *(n for leaf in spec.action.choices for n in leaf.sizes)])[:-1]
+
+    def problems(self, observations: Columns, rewards: Array, masks: Array, live: Array) -> dict[int, str]:
+        """Say what is wrong with each bad row. `live` marks the rows whose episodes go on."""
+        found: dict[int, str] = {}
+        for name, values in (("the reward", rewards), *((name, observations[name]) for name in self._floats)):
+            fine = np.isfinite(values) if values.itemsize <= 4 else np.abs(values) <= _LARGEST
+            if np.count_nonzero(fine) < fine.size:
+                found |= _blame(
+                    values, fine, f"{name} holds {{}}, which is NaN, Inf or too large for float32"
+                )
+        for name, (low, high) in self._ranges.items():
+            values = observations[name].reshape(len(rewards), len(low))
+            fine = (values >= low) & (values < high)
+            if np.count_nonzero(fine) < fine.size:
+                found |= _blame(values, fine, f"{name} holds {{}}, which is outside its space")
+        if np.count_nonzero(masks) < masks.size:
+            stuck = live & ~np.logical_or.reduceat(masks, self._mask_starts, axis=1).all(1)
+            problem = f"{MASK_KEY} is empty: it allows no action, but the episode has not ended"
+            found |= dict.fromkeys(np.flatnonzero(stuck).tolist(), problem)
+        return found
+
+
+def _blame(values: Array, fine: Array, problem: str) -> dict[int, str]:
+    values, fine = values.reshape(len(values), -1), fine.reshape(len(values), -1)
+    rows = np.flatnonzero(~fine.all(1)).tolist()
+    return {row: problem.replace("{}", str(values[row][~fine[row]][0])) for row in rows}

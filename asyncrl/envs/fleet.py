@@ -1,0 +1,270 @@
+"""Keeps one runner's env instances alive: builds them, takes faulty ones down, and builds them again."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from anyio.abc import TaskGroup
+
+from asyncrl.config import Config
+from asyncrl.envs import incidents
+from asyncrl.envs.board import SharedMemory
+from asyncrl.envs.hosts.host import Ending, Host
+from asyncrl.envs.hosts.launcher import Launcher
+from asyncrl.envs.layout import Layout
+from asyncrl.envs.members import Member, Notice, State
+from asyncrl.envs.messages import Close, Create, Created, Done, Failed, Misplaced, Refused, Report
+from asyncrl.envs.roster import Roster
+from asyncrl.envs.spaces import EnvSpec
+from asyncrl.envs.trail import Trail
+from asyncrl.episodes.episode import End
+from asyncrl.errors import ConfigError
+from asyncrl.events import EnvFault, EnvRestart, EnvRetired, Event
+
+_GATHER_S = 1.0
+_SCOUTS = 2
+
+
+class Fleet:
+    """A state machine that is driven by the hosts' reports and by `inspect`. It never blocks.
+
+    It starts with one instance, the scout, which gives the spec and whose timing gives the layout.
+    An error that ends the run is left in `error`, since there is no caller to raise it to.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        roster: Roster,
+        launcher: Launcher,
+        group: TaskGroup,
+        emit: Callable[[Event], None],
+    ) -> None:
+        self.spec: EnvSpec | None = None
+        self.trail: Trail | None = None
+        self.error: Exception | None = None
+        self.wake = asyncio.Event()
+        """Set whenever there is something new for the runner."""
+        self.notices: list[Notice] = []
+        self.memory = SharedMemory(len(roster))
+        self.members = [Member(i, has_worked=roster[i].recreated_worker) for i in range(len(roster))]
+        self.hosts: list[Host] = []
+        self.host_numbers = np.zeros(len(roster), np.intp)
+        """Each member's place in `hosts`."""
+        self.idle_hosts = np.ones(len(roster), bool)
+        self.closing = False
+        self._faults, self._roster, self._launcher, self._emit = config.faults, roster, launcher, emit
+        self._connect = partial(launcher.connect, self.memory, group=group)
+        self._layout: Layout | None = Layout(config)
+        self._waiting: set[Member] = set()
+        self._awaited: set[Member] = set()
+        self._awaited_until = 0.0
+
+    def start(self) -> None:
+        self._assign(self.members[0], self._new_host())
+        self._build_what_is_due()
+
+    @property
+    def gathering(self) -> bool:
+        """Whether the others are being built. The scout waits a moment, so that all start level."""
+        return bool(self._awaited)
+
+    @property
+    def settled(self) -> bool:
+        """Whether no env call is in progress and no instance is waiting to be built."""
+        return not self._waiting and bool(self.idle_hosts.all())
+
+    def inspect(self) -> None:
+        """Do all that is driven by the clock."""
+        for host in self.hosts:
+            host.enforce_deadline(self._faults)
+        if self._awaited and time.monotonic() > self._awaited_until:
+            self._awaited.clear()
+            self.wake.set()
+        self._advance()
+
+    def fail(self, failure: Failed, *, slot: int | None = None, exit_code: int | None = None) -> None:
+        """Report one fault, and replace the instance that it came from."""
+        member = self.members[failure.index]
+        fault = self._incident(member, failure, slot, exit_code)
+        self._emit(fault)
+        if self.closing:
+            return
+        if not self._faults.restart_envs:
+            self._give_up(incidents.fatal("faults.restart_envs is false", fault))
+        if failure.phase == "close" and member.state is not State.UP:
+            return  # it is being replaced already
+        self._take_down(member, End.TIMED_OUT if failure.kind == "timeout" else End.CRASHED)
+        member.after_fault = True
+        member.note_failure(self._steps_of(member), self._faults.outage_s)
+        self._judge(member, fault)
+        self._advance()
+
+    def recycle(self, index: int) -> None:
+        self._take_down(self.members[index], End.ABANDONED)
+        self._advance()
+
+    def _on_report(self, host: Host, report: Report | Ending) -> None:
+        self.wake.set()
+        if isinstance(report, Done) and self._layout is None:
+            return
+        try:
+            match report:
+                case Done() if self._layout and host.last_tick:
+                    self._layout.observe(host.last_tick)
+                case Created(index, spec) if not self.closing and self.members[index].state is State.BUILDING:
+                    self._on_created(self.members[index], spec)
+                case Failed():
+                    self.fail(report)
+                case Refused(index, message):
+                    self._on_refused(self.members[index], message)
+                case Misplaced(index, is_async) if self.spec is None:
+                    self._launcher.correct_mode(is_async=is_async)
+                    self._take_down(self.members[index], End.ABANDONED, renew=False)
+                case Misplaced(index):
+                    self._on_refused(
+                        self.members[index], "the factory builds both async envs and ordinary ones"
+                    )
+                case Ending():
+                    self._on_ending(host, report)
+            self._advance()
+        except Exception as error:
+            self._give_up(error)
+
+    def _on_created(self, member: Member, spec: EnvSpec | None) -> None:
+        if spec is not None:
+            self.spec, self.trail = spec, Trail(spec, self.memory.board(spec))
+            del self.members[max(len(self.members) // spec.width, member.index + 1) :]
+        member.state = State.UP
+        self._awaited.discard(member)
+        self.notices.append(Notice(self._slots(member), None))
+        if member.after_fault:
+            identity = self._roster[member.index]
+            self._emit(EnvRestart(**incidents.who(identity), restarts=identity.restarts))
+            member.after_fault = False
+
+    def _on_refused(self, member: Member, message: str) -> None:
+        if not member.has_worked and not self._steps_of(member):
+            raise ConfigError(message)
+        self.fail(Failed(member.index, "bad_data", "create", message))
+
+    def _on_ending(self, host: Host, ending: Ending) -> None:
+        if ending.orderly or (self.closing and ending.call.phase != "close" and ending.timed_out):
+            return
+        failure = incidents.failure_from(ending, self._faults, at_shutdown=self.closing)
+        siblings = (self.members[index] for index in host.members if index != failure.index)
+        for sibling in siblings:
+            if sibling.state in (State.UP, State.BUILDING):
+                sibling.after_fault |= sibling.state is State.UP
+                self._take_down(sibling, End.ABANDONED, renew=sibling.state is State.UP)
+        self.fail(failure, exit_code=ending.code)
+
+    def _incident(self, member: Member, failure: Failed, slot: int | None, exit_code: int | None) -> EnvFault:
+        details = {}
+        if self.trail is not None and failure.phase in ("reset", "step"):
+            row = self._slots(member).start if slot is None else slot
+            details = self.trail.details(row, in_step=failure.phase == "step")
+        return EnvFault(
+            **incidents.who(self._roster[member.index]),
+            kind=failure.kind,
+            phase=failure.phase,
+            message=failure.message,
+            traceback=failure.traceback,
+            exit_code=exit_code,
+            output=member.host.log.tail() if member.host and self._launcher.mode == "process" else "",
+            **details,
+        )
+
+    def _take_down(self, member: Member, end: End, *, renew: bool = True) -> None:
+        if member.state is State.UP:
+            self.notices.append(Notice(self._slots(member), end))
+        if renew:
+            self._roster.renew(member.index)
+        member.state = State.DOWN
+        self._waiting.add(member)
+        self._awaited.discard(member)
+        host = member.host
+        if host is not None and host.connection is not None and host.accepting:
+            # A host of its own goes too, and with it whatever the env leaked or left running.
+            host.quit() if len(host.members) == 1 else host.request(Close(member.index))
+
+    def _judge(self, member: Member, fault: EnvFault) -> None:
+        """Decide whether this member, and the run, can go on after a failure."""
+        if member.state is State.RETIRED:
+            self._waiting.discard(member)
+            self._emit(EnvRetired(**incidents.who(self._roster[member.index])))
+        if self._layout is not None and (member.never_starts or member.state is State.RETIRED):
+            self._replace_scout(member)
+        if all(m.never_starts for m in self.members) or (
+            self.spec is None and member.host and member.never_starts
+        ):
+            self._give_up(incidents.fatal("no env has completed a step", fault))
+        elif all(m.state is State.RETIRED for m in self.members):
+            self._give_up(incidents.fatal("every env has been retired", fault))
+
+    def _replace_scout(self, scout: Member) -> None:
+        """The first env may be the only broken one, so another gets its turn before all are built."""
+        if scout.index + 1 < min(_SCOUTS, len(self.members)):
+            assert scout.host is not None
+            self._assign(self.members[scout.index + 1], scout.host)
+            scout.host.members.remove(scout.index)
+            scout.host = None
+        elif self._layout is not None:
+            self._layout.give_up_timing()
+
+    def _advance(self) -> None:
+        if self.closing or self.error:
+            return
+        if self._layout is not None and self.spec is not None:
+            per_host = self._layout.per_host(
+                self._launcher.mode, len(self.members), self.spec.width, self.hosts[0]
+            )
+            if per_host is not None:
+                self._layout = None
+                self._spread(per_host)
+        self._build_what_is_due()
+
+    def _spread(self, per_host: int) -> None:
+        for member in self.members:
+            if member.host is None:
+                self._assign(
+                    member, self.hosts[-1] if len(self.hosts[-1].members) < per_host else self._new_host()
+                )
+                if not member.backoff.failures:
+                    self._awaited.add(member)
+        self._awaited_until = time.monotonic() + _GATHER_S
+
+    def _build_what_is_due(self) -> None:
+        now = time.monotonic()
+        for member in sorted(self._waiting, key=lambda member: member.index):
+            if member.host is not None and member.host.accepting and member.due <= now:
+                self._waiting.remove(member)
+                member.state = State.BUILDING
+                member.host.request(Create(member.index, self._roster[member.index], self.spec))
+
+    def _new_host(self) -> Host:
+        number = len(self.hosts)
+        log = self._launcher.log(f"host-{self._roster[0].worker_index}-{number}")
+        idle = self.idle_hosts[number : number + 1]
+        self.hosts.append(Host(self._connect, log, self.memory.heartbeat, idle, self._on_report))
+        return self.hosts[-1]
+
+    def _assign(self, member: Member, host: Host) -> None:
+        member.host = host
+        host.members.append(member.index)
+        self.host_numbers[member.index] = self.hosts.index(host)
+        if member.state is State.DOWN:
+            self._waiting.add(member)
+
+    def _slots(self, member: Member) -> slice:
+        width = self.spec.width if self.spec else 1
+        return slice(member.index * width, (member.index + 1) * width)
+
+    def _steps_of(self, member: Member) -> int:
+        return self.trail.steps_of(member.index) if self.trail else 0
+
+    def _give_up(self, error: Exception) -> None:
+        self.error = self.error or error
+        self.wake.set()

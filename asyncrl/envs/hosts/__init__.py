@@ -1,0 +1,1 @@
+"""The places where sub-envs live: processes, or tasks on the runner's loop."""

@@ -1,0 +1,92 @@
+"""The life of a host process, from the fork on."""
+
+import faulthandler
+import os
+import random
+import signal
+import socket
+import sys
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from asyncrl.envs.board import SharedMemory
+from asyncrl.envs.hosts import lineage
+from asyncrl.envs.hosts.spawn import STACK_SIGNAL, Spawn
+from asyncrl.envs.messages import Inbox, Quit, Report, Request, Started, send
+from asyncrl.envs.source import EnvSource
+from asyncrl.envs.worker import Interrupted, Worker
+from asyncrl.seeding import Stream, derive_seed
+
+
+def serve(spawn: Spawn, connection: socket.socket, memory: list[int], load: Callable[[], EnvSource]) -> None:
+    """Serve requests until told to quit, or the trainer goes, or SIGTERM comes. Then close the envs."""
+    os.setsid()
+    lineage.die_with_parent()
+    lineage.adopt_orphans()
+    _redirect_output(spawn)
+    pid = os.getpid()
+
+    def build(identity: dict[str, Any]) -> Any:
+        source = load()
+        _seed_globals(derive_seed(identity["seed"], Stream.GLOBALS))
+        return source.build(identity, remote=True)
+
+    def report(message: Report) -> None:
+        with suppress(ConnectionError):
+            send(connection, message)
+
+    def interrupt(number: int, _: object) -> None:
+        if os.getpid() != pid:  # a fork made by an env, which expects the usual effect
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        if serving:
+            raise Interrupted
+
+    worker = Worker(build, SharedMemory(spawn.num_envs, memory), report, awaits=False)
+    serving = True
+    try:
+        signal.signal(signal.SIGTERM, interrupt)
+        report(Started(pid))
+        for request in _requests(connection):
+            if isinstance(request, Quit):
+                break
+            _complete(worker.handle(request))
+    except (Interrupted, ConnectionError):
+        pass
+    finally:
+        serving = False
+        _complete(worker.close_all())
+
+
+def _requests(connection: socket.socket) -> Iterator[Request]:
+    inbox: Inbox[Request] = Inbox(Request)
+    while data := connection.recv(65536):
+        yield from inbox.feed(data)
+
+
+def _complete(work: Coroutine[Any, Any, None]) -> None:
+    """Run a coroutine that never suspends. With no event loop here, envs are free to run their own."""
+    with suppress(StopIteration):
+        work.send(None)
+
+
+def _redirect_output(spawn: Spawn) -> None:
+    with suppress(OSError):  # without its log folder, a host still works
+        output = os.open(spawn.output_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        os.close(output)
+        stack = os.open(spawn.stack_path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+        faulthandler.enable(stack)
+        faulthandler.register(STACK_SIGNAL, stack)
+
+
+def _seed_globals(seed: int) -> None:
+    """Every fork starts with the template's random state, so envs that use it would all be alike."""
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)

@@ -1,0 +1,165 @@
+"""One host over all of its lives: its queue of requests, and its deadlines."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from asyncrl.config import Faults
+from asyncrl.envs.board import PHASES, Heartbeat
+from asyncrl.envs.hosts.connection import Connection, OnReport
+from asyncrl.envs.hosts.logs import HostLog
+from asyncrl.envs.messages import Close, Create, Done, Exited, Quit, Report, Request, Tick
+from asyncrl.episodes.chunks import Array
+from asyncrl.events import FaultPhase
+
+_IMPORT_S = 120.0
+"""The least time allowed before a host starts: importing is no env call, so no env's deadline fits it."""
+
+
+class Call(Struct):
+    """The env call that a host is in, or was in last."""
+
+    index: int
+    phase: FaultPhase
+    since: float
+
+
+class Ending(Struct):
+    """How one life of a host ended."""
+
+    call: Call
+    code: int | None
+    stack: str
+    timed_out: bool
+    orderly: bool
+
+
+class Host:
+    """Sends one request at a time, starting the host first if it is not running."""
+
+    def __init__(
+        self,
+        connect: Callable[[HostLog, OnReport], Connection],
+        log: HostLog,
+        heartbeat: Heartbeat,
+        idle: Array,
+        on_report: Callable[["Host", Report | Ending], None],
+    ) -> None:
+        """`idle` is this host's one-element view of an array, so that the pool can read all hosts at once."""
+        self.members: list[int] = []
+        self.log = log
+        self.connection: Connection | None = None
+        self.quitting = False
+        self.last_tick: Done | None = None
+        """The time that the last request took, if it was a tick."""
+        self.overdue: Call | None = None
+        """The call that passed its deadline, from then until the host has exited."""
+        self._connect, self._heartbeat, self._idle, self._on_report = connect, heartbeat, idle.data, on_report
+        self._queue: deque[Request] = deque()
+        self._request: Request | None = None
+        self._sent_at = 0.0
+        self._suspect: Call | None = None
+
+    @property
+    def accepting(self) -> bool:
+        return not self.quitting and not self.overdue
+
+    @property
+    def ticking_s(self) -> float:
+        """How long the tick in progress has taken, if there is one."""
+        return time.monotonic() - self._sent_at if isinstance(self._request, Tick) else 0.0
+
+    def request(self, request: Request) -> None:
+        if self.connection is None:
+            self.connection = self._connect(self.log, self._receive)
+        if self._request is None:
+            self._send(request)
+        else:
+            self._queue.append(request)
+
+    def quit(self) -> None:
+        """Have the host close its envs and exit, once its current request is done."""
+        if self.connection is not None and not self.quitting:
+            self._queue.clear()
+            self.quitting = True
+            self.request(Quit())
+
+    def current_call(self) -> Call:
+        since = self._heartbeat.since[self.members]
+        index = self.members[since.argmax()]
+        if since.max() >= self._sent_at:
+            return Call(index, PHASES[self._heartbeat.phases[index]], float(since.max()))
+        match self._request:  # not yet begun
+            case Create(index):
+                return Call(index, "create", self._sent_at)
+            case Close(index):
+                return Call(index, "close", self._sent_at)
+        return Call(index, "step" if isinstance(self._request, Tick) else "close", self._sent_at)
+
+    def enforce_deadline(self, faults: Faults) -> None:
+        """Abort the host if one env call has taken too long."""
+        if self._request is None or self.connection is None or self.overdue:
+            return
+        waited_s = time.monotonic() - self._sent_at
+        if waited_s < min(faults.step_timeout_s, faults.reset_timeout_s, faults.start_timeout_s):
+            return
+        if not self.connection.started and waited_s < _IMPORT_S:
+            return
+        call = self.current_call()
+        if time.monotonic() - call.since > deadline_s(faults, call.phase):
+            # Seen twice: if it was our own loop that stalled, the reply is read between the two checks.
+            if call == self._suspect:
+                self.abort()
+            self._suspect = call
+
+    def trim_log(self) -> None:
+        if self.connection is not None and self.connection.writes_log:
+            self.log.trim()
+
+    def interrupt(self) -> None:
+        if self.connection is not None:
+            self.connection.interrupt()
+
+    def close(self) -> None:
+        """Let go of the host without waiting. By now it has exited, unless the shutdown was cut short."""
+        if self.connection is not None:
+            self.connection.abandon()
+        self.log.close()
+
+    def abort(self) -> None:
+        if self.connection is not None and not self.overdue:
+            self.overdue = self.current_call()
+            self.connection.abort()
+
+    def _send(self, request: Request) -> None:
+        assert self.connection is not None
+        self._request, self._sent_at, self._idle[0] = request, time.monotonic(), False
+        self.connection.send(request)
+
+    def _receive(self, report: Report) -> None:
+        if isinstance(report, Exited):
+            self._exit(report)
+        elif not self.overdue:  # else it is a late reply from a host that has been given up
+            if isinstance(report, Done):
+                self.last_tick = report if isinstance(self._request, Tick) else None
+                self._request, self._idle[0] = None, True
+                if self._queue:
+                    self._send(self._queue.popleft())
+            self._on_report(self, report)
+
+    def _exit(self, report: Exited) -> None:
+        timed_out = self.overdue is not None
+        orderly = self.quitting and report.code == 0 and not timed_out
+        ending = Ending(self.overdue or self.current_call(), report.code, report.stack, timed_out, orderly)
+        self._queue.clear()
+        self.connection = self._request = self.overdue = None
+        self._idle[0], self.quitting = True, False
+        self._on_report(self, ending)
+
+
+def deadline_s(faults: Faults, phase: FaultPhase) -> float:
+    return {"create": faults.start_timeout_s, "reset": faults.reset_timeout_s}.get(
+        phase, faults.step_timeout_s
+    )

@@ -1,0 +1,147 @@
+"""Host processes, as the runner sees them."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+
+import msgspec
+import psutil
+
+from asyncrl.envs.board import SharedMemory
+from asyncrl.envs.hosts.connection import OnReport
+from asyncrl.envs.hosts.logs import HostLog
+from asyncrl.envs.hosts.spawn import STACK_SIGNAL, Spawn
+from asyncrl.envs.messages import Exited, Inbox, Report, Request, Started, send
+
+_STACK_DUMP_S = 0.05
+_TEMPLATE_EXIT_S = 4.0
+# Hosts are the parallelism. A pool of BLAS threads in each would only fight over the cores.
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+# Not `-m`, and not multiprocessing: the user's script is never run again, so it needs no main guard.
+_START = "import sys; sys.path[:] = sys.argv[3:]; from asyncrl.envs.hosts.template import main; main()"
+
+
+class Template:
+    """A process that has imported the env, and forks hosts on request, in milliseconds.
+
+    Once its socket closes, however that comes about, it ends every host and all that they started.
+    """
+
+    def __init__(self, package: bytes, log: HostLog) -> None:
+        self._socket, theirs = socket.socketpair()
+        with theirs, tempfile.TemporaryFile() as file, log.output.open("ab") as output:
+            file.write(package)
+            file.seek(0)
+            descriptors = (theirs.fileno(), file.fileno())
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-c", _START, *map(str, (*descriptors, *sys.path))],
+                pass_fds=descriptors,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=_ONE_THREAD | dict(os.environ),
+                start_new_session=True,  # Ctrl-C is for the trainer alone, which closes the envs in order
+            )
+        self.log = log
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def spawn(self, memory: SharedMemory, log: HostLog) -> socket.socket:
+        """Ask for a host, and return the socket to it. If the template has died, the socket just closes."""
+        ours, theirs = socket.socketpair()
+        request = Spawn(memory.num_envs, os.fsencode(log.output), os.fsencode(log.stack))
+        with theirs, suppress(ConnectionError):
+            request.send(self._socket, [theirs.fileno(), *memory.descriptors])
+        return ours
+
+    def kill(self) -> None:
+        if self.alive:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+
+    def close(self) -> None:
+        """Blocks until the template and its hosts are gone."""
+        with self._socket, suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._process.terminate()  # in case it is still importing
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_TEMPLATE_EXIT_S)
+        self.kill()
+        self.log.close()
+
+
+class ProcessConnection:
+    writes_log = True
+
+    def __init__(self, template: Template, memory: SharedMemory, log: HostLog, report: OnReport) -> None:
+        self._template, self._log, self._report = template, log, report
+        self._socket = template.spawn(memory, log)
+        self._inbox: Inbox[Report] = Inbox(Report)
+        self._pid: int | None = None
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._socket.fileno(), self._read)
+
+    @property
+    def started(self) -> bool:
+        return self._pid is not None
+
+    @property
+    def has_children(self) -> bool:
+        with suppress(psutil.NoSuchProcess):
+            return self._pid is not None and bool(psutil.Process(self._pid).children())
+        return False
+
+    def send(self, request: Request) -> None:
+        with suppress(ConnectionError):  # the exit is reported by `_read`
+            send(self._socket, request)
+
+    def interrupt(self) -> None:
+        self._signal(signal.SIGTERM)
+
+    def abort(self) -> None:
+        if self._pid is None:
+            self._template.kill()
+        self._signal(STACK_SIGNAL)
+        self._loop.call_later(_STACK_DUMP_S, self._signal, signal.SIGKILL)
+
+    def abandon(self) -> None:
+        self._loop.remove_reader(self._socket.fileno())
+        self._socket.close()
+
+    def _signal(self, number: int) -> None:
+        if self._pid is not None:
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, number)
+
+    def _read(self) -> None:
+        try:
+            data = self._socket.recv(65536, socket.MSG_DONTWAIT)
+            reports = list(self._inbox.feed(data)) if data else [Exited(None)]
+        except BlockingIOError:
+            return
+        except (ConnectionError, msgspec.DecodeError):  # the template died, or the host did in mid-message
+            self._signal(signal.SIGKILL)
+            reports = [Exited(None)]
+        for report in reports:
+            if isinstance(report, Started):
+                self._pid = report.pid
+            elif isinstance(report, Exited):
+                self._finish(report.code)
+            else:
+                self._report(report)
+
+    def _finish(self, code: int | None) -> None:
+        self.abandon()
+        if code is None and self._pid is not None:  # no template was there to clear up after the host
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._pid, signal.SIGKILL)
+        stack = self._log.take_stack() if self.started else self._template.log.tail()
+        self._pid = None
+        self._report(Exited(code, stack))

@@ -1,0 +1,122 @@
+"""A gymnasium env, joined to its row of the board."""
+
+import random
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from asyncrl.envs.board import (
+    IN_RESET,
+    IN_STEP,
+    NO_SEED,
+    STARTED,
+    STEP,
+    STEPPED,
+    TERMINATED,
+    TRUNCATED,
+    SharedMemory,
+)
+from asyncrl.envs.checks import BadData, find_mask, flat_mask, leaf_value
+from asyncrl.envs.spaces import ChoiceLeaf, EnvSpec
+
+NOTHING_TO_DO: Any = object()
+
+
+class Instance:
+    """Serves a command in two halves, so that the worker can await an async env between them.
+
+    `call` makes the env call that the board asks for, and `record` puts its result on the board.
+    Both run once for each env step, so they write through memoryviews, which are quicker than NumPy.
+    """
+
+    def __init__(self, env: Any, spec: EnvSpec, memory: SharedMemory, index: int, seed: int) -> None:
+        self.env = env
+        self._spec, self._index, self._row = spec, index, index * spec.width
+        self._board = board = memory.board(spec)
+        self._commands, self._outcomes = board.commands.data, board.outcomes.data
+        self._rewards = board.rewards.data
+        self._phases, self._since = memory.heartbeat.phases.data, memory.heartbeat.since.data
+        self._leaves = [(leaf, board.observations[leaf.name]) for leaf in spec.observation.leaves]
+        self._discrete = {
+            leaf.name for leaf in spec.action.leaves if isinstance(leaf, ChoiceLeaf) and not leaf.shape
+        }
+        self._maskable = spec.mask_size > 0
+        self._masked = False
+        self._next_seed, self._seeds = seed, random.Random(seed)
+        self._stepping = False
+        self._rows = slice(self._row, self._row + spec.width)
+        board.commands[self._rows] = 0
+        board.masks[self._rows] = True
+
+    def call(self) -> Any:
+        """Return what the env returns, or `NOTHING_TO_DO`."""
+        command = self._commands[self._row]
+        if not command:
+            return NOTHING_TO_DO
+        self._commands[self._row] = 0
+        self._stepping = command == STEP
+        self._begin(IN_STEP if self._stepping else IN_RESET)
+        return self.env.step(self._action()) if self._stepping else self.env.reset(seed=self._seed())
+
+    def record(self, result: Any) -> None:
+        """Raises `BadData` for a result of the wrong form. The pool checks the values, many at a time."""
+        row = self._row
+        if not self._stepping:
+            self._write(row, *unpack_reset(result))
+            self._rewards[row], self._outcomes[row] = 0.0, STARTED
+            return
+        observation, reward, terminated, truncated, info = unpack_step(result)
+        self._write(row, observation, info)
+        try:
+            self._rewards[row] = reward.item() if type(reward) is np.ndarray else reward
+            self._outcomes[row] = TERMINATED if terminated else TRUNCATED if truncated else STEPPED
+        except (TypeError, ValueError, OverflowError):
+            raise BadData(f"step() must give one reward and two flags, not {result[1:4]!r:.200}") from None
+
+    def _begin(self, phase: int) -> None:
+        self._phases[self._index], self._since[self._index] = phase, monotonic()
+
+    def _seed(self) -> int:
+        """The seed that the runner chose, or else the next of this instance's. Incidents report it."""
+        seeds = self._board.seeds
+        if seeds[self._row] == NO_SEED:
+            seeds[self._row], self._next_seed = self._next_seed, self._seeds.getrandbits(31)
+        return int(seeds[self._row])
+
+    def _action(self) -> Any:
+        row, nesting, actions = self._row, self._spec.action.nesting, self._board.actions
+        if type(nesting) is str:
+            return actions[nesting][row] if self._discrete else actions[nesting][row, ...].copy()
+        return self._spec.action.nest(
+            {name: a[row] if name in self._discrete else a[row, ...].copy() for name, a in actions.items()}
+        )
+
+    def _write(self, row: int, observation: Any, info: Any) -> None:
+        for leaf, column in self._leaves:
+            exact = type(observation) is np.ndarray and observation.dtype is column.dtype and not leaf.path
+            fits = exact and observation.shape == leaf.shape
+            column[row] = observation if fits else leaf_value(leaf, observation, leaf.shape)
+        if self._maskable and (info or self._masked or type(observation) is not np.ndarray):
+            self._write_mask(row, find_mask(observation, info))
+
+    def _write_mask(self, row: int, mask: Any) -> None:
+        if mask is not None:
+            self._board.masks[row], self._masked = flat_mask(self._spec, mask), True
+        elif self._masked:
+            self._board.masks[row] = True
+
+
+def unpack_reset(result: Any) -> tuple[Any, Any]:
+    if isinstance(result, tuple | list) and len(result) == 2:
+        return result[0], result[1]
+    raise BadData(f"reset() must return (observation, info), not {result!r:.200}")
+
+
+def unpack_step(result: Any) -> Any:
+    if type(result) is tuple or isinstance(result, tuple | list):
+        if len(result) == 5:
+            return result
+    raise BadData(
+        f"step() must return (observation, reward, terminated, truncated, info), not {result!r:.200}"
+    )

@@ -1,0 +1,65 @@
+"""How many sub-envs share a host."""
+
+import math
+from statistics import median
+
+from asyncrl.config import Config
+from asyncrl.envs.hosts.host import Host
+from asyncrl.envs.messages import Done
+from asyncrl.machine import usable_cores
+
+_TIMED_CALLS = 9
+_LONGEST_TRIAL_S = 0.5
+_SLOW_S = 0.002
+_BLOCKED_S = 0.0002
+_MOST_HOSTS = 256
+
+
+class Layout:
+    """Decides from the first env's first calls. Those are real steps, trained on like any others.
+
+    Cheap envs share one host for each core, since waking a process costs more than their step does.
+    An env gets a host of its own if it is slow, waits on something, starts processes or is recycled.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._calls: list[Done] = []
+        self._untimed = False
+
+    def observe(self, call: Done) -> None:
+        self._calls.append(call)
+
+    def give_up_timing(self) -> None:
+        self._untimed = True
+
+    def per_host(self, mode: str, instances: int, width: int, scout: Host) -> int | None:
+        """The number of instances for each host, or None while the timing goes on."""
+        runners = self._config.runners
+        if mode == "task" or instances == 1:
+            return 1
+        if mode == "inline":
+            return instances
+        if runners.envs_per_host is not None:
+            return max(1, runners.envs_per_host // width)
+        # A deterministic run cannot depend on timing: envs that share a host share its global random state.
+        slow = False if self._config.deterministic else self._is_slow(scout.ticking_s)
+        if slow is None:
+            return None
+        if (
+            slow
+            or self._config.faults.recycle_episodes
+            or (scout.connection and scout.connection.has_children)
+        ):
+            return math.ceil(instances / _MOST_HOSTS)
+        sharing = 1 if self._config.deterministic else runners.num_env_runners
+        return math.ceil(instances / max(1, usable_cores() // sharing))
+
+    def _is_slow(self, ticking_s: float) -> bool | None:
+        if self._untimed or ticking_s + sum(call.wall_s for call in self._calls) > _LONGEST_TRIAL_S:
+            return True
+        if len(self._calls) < _TIMED_CALLS:
+            return None
+        wall_s = median(call.wall_s for call in self._calls)
+        blocked_s = median(call.wall_s - call.cpu_s for call in self._calls)
+        return wall_s > _SLOW_S or blocked_s > _BLOCKED_S

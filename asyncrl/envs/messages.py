@@ -1,0 +1,110 @@
+"""What a runner and a host say to each other. Observations and actions go by the board instead."""
+
+import socket
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from asyncrl.envs.context import Identity
+from asyncrl.envs.spaces import EnvSpec
+from asyncrl.events import FaultKind, FaultPhase
+
+T = TypeVar("T")
+
+
+class _Message(msgspec.Struct, tag=True, array_like=True, frozen=True):
+    pass
+
+
+class Create(_Message):
+    index: int
+    identity: Identity
+    expected: EnvSpec | None
+    """None for the first env, which sets the spec for the rest."""
+
+
+class Tick(_Message):
+    """Carry out the commands on the board."""
+
+
+class Close(_Message):
+    index: int
+
+
+class Quit(_Message):
+    """Close every env and exit."""
+
+
+Request = Create | Tick | Close | Quit
+
+
+class Started(_Message):
+    pid: int
+
+
+class Created(_Message):
+    index: int
+    spec: EnvSpec | None
+    """Sent only where none was expected."""
+
+
+class Failed(_Message):
+    index: int
+    kind: FaultKind
+    phase: FaultPhase
+    message: str
+    traceback: str = ""
+
+
+class Refused(_Message):
+    """The env cannot be used as configured."""
+
+    index: int
+    message: str
+
+
+class Misplaced(_Message):
+    """The env is async and its host is not, or the other way round."""
+
+    index: int
+    is_async: bool
+
+
+class Done(_Message):
+    """The last report for each request, with the time that it took."""
+
+    wall_s: float
+    cpu_s: float
+
+
+class Exited(_Message):
+    """The last report of all. The host and everything that it started are gone."""
+
+    code: int | None
+    stack: str = ""
+
+
+Report = Started | Created | Failed | Refused | Misplaced | Done | Exited
+
+_encode = msgspec.msgpack.Encoder().encode
+_PREFIX = 4
+
+
+def send(connection: socket.socket, message: Request | Report) -> None:
+    payload = _encode(message)
+    connection.sendall(len(payload).to_bytes(_PREFIX) + payload)
+
+
+class Inbox(Generic[T]):
+    """Reassembles messages of one type from a byte stream."""
+
+    def __init__(self, kind: Any) -> None:
+        self._decode = msgspec.msgpack.Decoder(kind).decode
+        self._buffer = b""
+
+    def feed(self, data: bytes) -> Iterator[T]:
+        self._buffer += data
+        while len(self._buffer) >= (end := _PREFIX + int.from_bytes(self._buffer[:_PREFIX])):
+            payload, self._buffer = self._buffer[_PREFIX:end], self._buffer[end:]
+            yield self._decode(payload)

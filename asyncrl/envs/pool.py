@@ -1,0 +1,214 @@
+"""A runner's sub-envs as arrays of slots, wherever they live."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+import anyio
+import numpy as np
+from msgspec import Struct
+
+from asyncrl.actors.supervisor import unwrapped_errors
+from asyncrl.config import Config
+from asyncrl.envs.board import NO_SEED, RESET, STARTED, STEP, TERMINATED
+from asyncrl.envs.checks import ValueCheck
+from asyncrl.envs.fleet import Fleet
+from asyncrl.envs.hosts.host import Host
+from asyncrl.envs.hosts.launcher import Launcher
+from asyncrl.envs.members import Notice, State
+from asyncrl.envs.messages import Failed, Tick
+from asyncrl.envs.roster import Roster
+from asyncrl.episodes.chunks import Array, Columns, take
+from asyncrl.events import Event, RunWarning
+
+_INSPECT_S = 0.05
+_INSPECTIONS_PER_TRIM = 4
+# At shutdown: finish the call in progress; then break it off and close; then be killed.
+_FINISH_S, _CLOSE_S, _KILL_S = 0.5, 2.5, 1.0
+_TICK = Tick()
+
+
+class Results(Struct):
+    """One new observation for each of `slots`. The arrays are copies, and their values have been checked."""
+
+    slots: Array
+    outcomes: Array
+    observations: Columns
+    rewards: Array
+    masks: Array
+
+    def take(self, rows: Array) -> "Results":
+        observations = take(self.observations, rows)
+        return Results(
+            self.slots[rows], self.outcomes[rows], observations, self.rewards[rows], self.masks[rows]
+        )
+
+
+class EnvPool:
+    """`reset` and `step` queue commands, `submit` sends them, and `collect` takes what has come back.
+
+    Nothing but `wait` blocks, so a slot that is slow or broken holds up only the others in its host.
+    """
+
+    def __init__(self, fleet: Fleet, recycle_episodes: int | None) -> None:
+        assert fleet.spec is not None and fleet.trail is not None
+        self.spec, self.wake = fleet.spec, fleet.wake
+        self.size = len(fleet.members) * self.spec.width
+        self._fleet, self._trail, self._board = fleet, fleet.trail, fleet.memory.board(fleet.spec)
+        self._check = ValueCheck(self.spec)
+        self._member_of = np.arange(self.size) // self.spec.width
+        self._queued = np.zeros(self.size, np.uint8)
+        self._recycle_after = recycle_episodes and recycle_episodes * self.spec.width
+        self._resets = np.zeros(len(fleet.members), np.int64)
+
+    @property
+    def healthy(self) -> int:
+        """The number of slots that have a working env."""
+        return sum(member.state is State.UP for member in self._fleet.members) * self.spec.width
+
+    @property
+    def failed(self) -> bool:
+        """Whether `collect` will raise."""
+        return self._fleet.error is not None
+
+    @property
+    def gathering(self) -> bool:
+        return self._fleet.gathering
+
+    @property
+    def settled(self) -> bool:
+        return self._fleet.settled
+
+    def reset(self, slots: Array, seeds: Array | int = NO_SEED) -> None:
+        self._queued[slots], self._board.seeds[slots] = RESET, seeds
+        self._trail.note_reset(slots)
+        if self._recycle_after:
+            np.add.at(self._resets, self._member_of[slots], 1)
+            for index in np.flatnonzero(self._resets > self._recycle_after).tolist():
+                self._resets[index] = 0
+                self._fleet.recycle(index)
+
+    def step(self, slots: Array, actions: Columns) -> None:
+        self._queued[slots] = STEP
+        for name, column in actions.items():
+            self._board.actions[name][slots] = column
+        self._trail.note_actions(slots, actions)
+
+    def submit(self) -> None:
+        """Send the queued commands of every host that is idle. The rest stay queued."""
+        fleet = self._fleet
+        for notice in fleet.notices:  # the runner has yet to hear that these envs are gone
+            self._queued[notice.slots] = 0
+        hosts = self._hosts()
+        slots = (self._queued * fleet.idle_hosts[hosts]).nonzero()[0]
+        self._board.commands[slots] = self._queued[slots]
+        self._queued[slots] = 0
+        for number in set(hosts[slots].tolist()):
+            fleet.hosts[number].request(_TICK)
+
+    async def wait(self) -> None:
+        """Return once there may be something to collect, or somebody else has set `wake`."""
+        if self.wake.is_set():
+            await anyio.lowlevel.checkpoint()
+        await self.wake.wait()
+        self.wake.clear()
+
+    def collect(self) -> tuple[Results, list[Notice]]:
+        """The results that have come in, and then what has happened to instances since.
+
+        Raises `EnvError` or `ConfigError` if the run cannot go on.
+        """
+        fleet, board = self._fleet, self._board
+        readable = fleet.idle_hosts[self._hosts()]
+        for notice in fleet.notices:  # keep the steps that a host finished before it died
+            readable[notice.slots] = True
+        slots = (board.outcomes[: self.size] * readable).nonzero()[0]
+        observations = take(board.observations, slots)
+        results = Results(
+            slots, board.outcomes[slots], observations, board.rewards[slots], board.masks.take(slots, 0)
+        )
+        board.outcomes[slots] = 0
+        results = self._without_bad_data(results)
+        self._trail.steps[results.slots] += results.outcomes != STARTED
+        if fleet.error is not None:
+            raise fleet.error
+        notices, fleet.notices = fleet.notices, []
+        for notice in notices:
+            self._queued[notice.slots] = 0
+        return results, notices
+
+    def _hosts(self) -> Array:
+        numbers = self._fleet.host_numbers
+        return numbers if self.spec.width == 1 else numbers[self._member_of]
+
+    def _without_bad_data(self, results: Results) -> Results:
+        live = results.outcomes < TERMINATED
+        problems = self._check.problems(results.observations, results.rewards, results.masks, live)
+        if not problems:
+            return results
+        gone = {notice.slots.start for notice in self._fleet.notices}
+        for row, problem in problems.items():
+            slot = int(results.slots[row])
+            index = slot // self.spec.width
+            if index * self.spec.width not in gone:
+                gone.add(index * self.spec.width)
+                failure = Failed(
+                    index, "bad_data", "reset" if results.outcomes[row] == STARTED else "step", problem
+                )
+                self._fleet.fail(failure, slot=slot)
+        return results.take(np.delete(np.arange(len(live)), list(problems)))
+
+
+@asynccontextmanager
+async def open_pool(
+    config: Config, roster: Roster, launcher: Launcher, emit: Callable[[Event], None]
+) -> AsyncIterator[EnvPool]:
+    """Enter once the first env is built. Leaving, even by cancellation, closes every env and host."""
+    with unwrapped_errors():
+        async with anyio.create_task_group() as group:
+            fleet = Fleet(config, roster, launcher, group, emit)
+            try:
+                fleet.start()
+                group.start_soon(_inspect, fleet)
+                while fleet.spec is None:
+                    await fleet.wake.wait()
+                    fleet.wake.clear()
+                    if fleet.error is not None:
+                        raise fleet.error
+                pool = EnvPool(fleet, config.faults.recycle_episodes)
+                if pool.size != len(roster):
+                    emit(
+                        RunWarning(
+                            message=f"each VectorEnv has {pool.spec.width} sub-envs, so a runner has "
+                            f"{pool.size} in place of the {len(roster)} from runners.num_envs"
+                        )
+                    )
+                yield pool
+            finally:
+                group.cancel_scope.cancel()
+                with anyio.CancelScope(shield=True):
+                    await _shut_down(fleet)
+
+
+async def _inspect(fleet: Fleet) -> None:
+    while True:
+        for _ in range(_INSPECTIONS_PER_TRIM):
+            await anyio.sleep(_INSPECT_S)
+            fleet.inspect()
+        for host in fleet.hosts:
+            host.trim_log()
+
+
+async def _shut_down(fleet: Fleet) -> None:
+    fleet.closing = True
+    try:
+        for stage, patience_s in ((Host.quit, _FINISH_S), (Host.interrupt, _CLOSE_S), (Host.abort, _KILL_S)):
+            for host in fleet.hosts:
+                stage(host)
+            with anyio.move_on_after(patience_s):
+                while any(host.connection for host in fleet.hosts):
+                    await fleet.wake.wait()
+                    fleet.wake.clear()
+    finally:
+        for host in fleet.hosts:
+            host.close()
+        fleet.memory.close()

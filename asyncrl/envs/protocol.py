@@ -1,0 +1,32 @@
+"""The interface of async envs."""
+
+import inspect
+from typing import Any, Protocol, SupportsFloat
+
+from gymnasium import Space
+
+
+class AsyncEnv(Protocol):
+    """A gymnasium env whose calls are coroutines. It needs no base class.
+
+    Each instance runs in a task of its own on the caller's event loop, and gets one call at a time.
+    A call that passes its deadline is cancelled, and the instance is closed and replaced. A factory
+    may be `async def` too, which is the place to connect.
+    """
+
+    @property
+    def observation_space(self) -> Space[Any]: ...
+
+    @property
+    def action_space(self) -> Space[Any]: ...
+
+    async def reset(self, *, seed: int | None = None) -> tuple[Any, dict[str, Any]]: ...
+
+    async def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]: ...
+
+    async def close(self) -> None: ...
+
+
+def is_async_env(env: object) -> bool:
+    """Whether an env, or an env class, has an `async def step`."""
+    return inspect.iscoroutinefunction(getattr(env, "step", None))

@@ -1,0 +1,58 @@
+"""Who a runner's sub-envs are. This outlives every restart, the runner's own included."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from asyncrl.envs.context import Identity
+from asyncrl.seeding import Stream, derive_seed
+
+
+class Roster:
+    def __init__(self, identities: Sequence[Identity], seed: int) -> None:
+        self._identities = list(identities)
+        self._seed = seed
+
+    @classmethod
+    def split(cls, num_envs: int, num_workers: int, seed: int) -> list["Roster"]:
+        """Share `num_envs` sub-envs out among runners, as evenly as possible."""
+        rosters, first = [], 0
+        for worker in range(num_workers):
+            size = num_envs // num_workers + (worker < num_envs % num_workers)
+            identities = [
+                Identity(
+                    worker_index=worker + 1, num_workers=num_workers, vector_index=i, env_index=first + i
+                )
+                for i in range(size)
+            ]
+            rosters.append(cls(identities, seed))
+            first += size
+        return rosters
+
+    @classmethod
+    def join(cls, rosters: Sequence["Roster"]) -> "Roster":
+        return cls([identity for roster in rosters for identity in roster._identities], rosters[0]._seed)
+
+    def __len__(self) -> int:
+        return len(self._identities)
+
+    def __getitem__(self, index: int) -> Identity:
+        """The identity of the current instance at `index`, with a seed of its own."""
+        return replace(self._identities[index], seed=self.seed_for(Stream.ENV, index))
+
+    def seed_for(self, stream: Stream, index: int = 0) -> int:
+        """A seed that differs between sub-envs, and changes with every restart."""
+        identity = self._identities[index]
+        return derive_seed(self._seed, stream, identity.env_index, identity.restarts)
+
+    def renew(self, index: int) -> None:
+        """Move on to the next instance at `index`."""
+        self._identities[index] = replace(
+            self._identities[index], restarts=self._identities[index].restarts + 1
+        )
+
+    def renew_all(self) -> None:
+        """Move every sub-env on, for a restarted runner."""
+        self._identities = [
+            replace(i, restarts=i.restarts + 1, recreated_worker=True) for i in self._identities
+        ]

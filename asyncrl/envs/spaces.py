@@ -1,0 +1,158 @@
+"""Gymnasium spaces as flat lists of leaves, each of which is one column."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from msgspec import Struct
+
+from asyncrl.episodes.chunks import Columns
+from asyncrl.errors import ConfigError
+
+_SUPPORTED = "Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them"
+_SMALLEST_IMAGE_SIDE = 5
+_SMALLEST_GREY_IMAGE_SIDE = 32
+
+
+class _Leaf(Struct, frozen=True, tag=True):
+    name: str
+    """As one would write it, such as `observation['arm'][0]`."""
+    path: tuple[str | int, ...]
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def size(self) -> int:
+        return int(np.prod(self.shape))
+
+    def pick(self, value: Any) -> Any:
+        """This leaf's part of a nested value."""
+        for key in self.path:
+            value = value[key]
+        return value
+
+
+class BoxLeaf(_Leaf):
+    low: tuple[float, ...] = ()
+    """Flattened. Only actions have bounds here, since nothing depends on an observation's."""
+    high: tuple[float, ...] = ()
+
+
+class ImageLeaf(_Leaf):
+    peak: float | None
+    """The largest magnitude of a pixel, if the space bounds it."""
+
+
+class ChoiceLeaf(_Leaf):
+    """Discrete, MultiDiscrete or MultiBinary: each element is one of `size` values, counted from `start`."""
+
+    sizes: tuple[int, ...]
+    starts: tuple[int, ...]
+
+
+Leaf = BoxLeaf | ImageLeaf | ChoiceLeaf
+
+
+class Space(Struct, frozen=True):
+    leaves: tuple[Leaf, ...]
+    nesting: Any
+    """The space's shape in dicts and lists, with leaf names at the tips."""
+
+    @property
+    def choices(self) -> list[ChoiceLeaf]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, ChoiceLeaf)]
+
+    @property
+    def has_images(self) -> bool:
+        return any(isinstance(leaf, ImageLeaf) for leaf in self.leaves)
+
+    def nest(self, columns: Columns) -> Any:
+        """Arrange one value for each leaf as the space does."""
+        return _fill(self.nesting, columns)
+
+
+class EnvSpec(Struct, frozen=True):
+    """What all the sub-envs of a run have in common."""
+
+    observation: Space
+    action: Space
+    width: int = 1
+    """Sub-envs in one instance: more than 1 for a VectorEnv."""
+
+    @property
+    def mask_size(self) -> int:
+        return sum(sum(leaf.sizes) for leaf in self.action.choices)
+
+    def difference(self, other: "EnvSpec") -> str | None:
+        """Say how `other` is unlike this, if it is."""
+        if other == self:
+            return None
+        ours, theirs = ((*spec.observation.leaves, *spec.action.leaves, spec.width) for spec in (self, other))
+        expected, found = next(((a, b) for a, b in zip(ours, theirs, strict=False) if a != b), (self, other))
+        return f"all sub-envs must have the same spaces and size, but one has {found} and another {expected}"
+
+
+def describe(observation_space: Any, action_space: Any, width: int = 1) -> EnvSpec:
+    """Raises `ConfigError`, naming the leaf, for a space that is not supported."""
+    return EnvSpec(_flatten(observation_space, "observation"), _flatten(action_space, "action"), width)
+
+
+def _flatten(root: Any, role: str) -> Space:
+    leaves: list[Leaf] = []
+
+    def visit(space: Any, path: tuple[str | int, ...]) -> Any:
+        if isinstance(space, spaces.Dict) and len(space):
+            return {key: visit(space[key], (*path, key)) for key in sorted(space.keys(), key=str)}
+        if isinstance(space, spaces.Tuple) and len(space):
+            return [visit(part, (*path, index)) for index, part in enumerate(space)]
+        leaves.append(_leaf(space, role, path))
+        return leaves[-1].name
+
+    nesting = visit(root, ())
+    return Space(tuple(leaves), nesting)
+
+
+def _leaf(space: Any, role: str, path: tuple[str | int, ...]) -> Leaf:
+    name = role + "".join(f"[{key!r}]" for key in path)
+    if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        raise ConfigError(f"the space of {name} is {' '.join(repr(space).split())}: use {_SUPPORTED}")
+    common = (name, path, tuple(map(int, space.shape or ())), np.dtype(space.dtype).name)
+    if isinstance(space, spaces.Discrete):
+        return ChoiceLeaf(*common, (int(space.n),), (int(space.start),))
+    if isinstance(space, spaces.MultiDiscrete):
+        return ChoiceLeaf(*common, tuple(space.nvec.ravel().tolist()), tuple(space.start.ravel().tolist()))
+    if isinstance(space, spaces.MultiBinary):
+        bits = int(np.prod(space.shape))
+        return ChoiceLeaf(*common, (2,) * bits, (0,) * bits)
+    low, high = space.low.astype(float).ravel(), space.high.astype(float).ravel()
+    if role == "action":
+        return BoxLeaf(*common, tuple(low.tolist()), tuple(high.tolist()))
+    if _is_image(space):
+        peak = float(max(np.abs(low).max(), np.abs(high).max()))
+        return ImageLeaf(*common, peak if 0 < peak < 2**16 else None)
+    return BoxLeaf(*common)
+
+
+def _is_image(space: spaces.Box) -> bool:
+    if len(space.shape) == 2:
+        return bool(space.dtype == np.uint8) and min(space.shape) >= _SMALLEST_GREY_IMAGE_SIDE
+    if len(space.shape) not in (3, 4):  # rank 4 is a stack of colour frames
+        return False
+    frame = space.shape[-3:]
+    return min(frame[:2] if channels_last(frame) else frame[1:]) >= _SMALLEST_IMAGE_SIDE
+
+
+def channels_last(shape: tuple[int, ...]) -> bool:
+    """Whether the last three axes are height, width and channels, rather than channels first."""
+    first, middle, last = shape[-3:]
+    if (first == middle) != (middle == last):  # a square frame with any number of channels
+        return first == middle
+    return last <= first
+
+
+def _fill(nesting: Any, values: Columns) -> Any:
+    if isinstance(nesting, str):
+        return values[nesting]
+    if isinstance(nesting, dict):
+        return {key: _fill(part, values) for key, part in nesting.items()}
+    return tuple(_fill(part, values) for part in nesting)

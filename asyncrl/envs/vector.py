@@ -1,0 +1,129 @@
+"""A gymnasium VectorEnv, joined to its rows of the board."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from asyncrl.envs.board import (
+    IN_RESET,
+    IN_STEP,
+    NO_SEED,
+    RESET,
+    STARTED,
+    STEPPED,
+    TERMINATED,
+    TRUNCATED,
+    SharedMemory,
+)
+from asyncrl.envs.checks import MASK_KEY, BadData, find_mask, leaf_value
+from asyncrl.envs.instance import NOTHING_TO_DO, Instance, unpack_reset, unpack_step
+from asyncrl.envs.spaces import EnvSpec
+from asyncrl.episodes.chunks import Array, Columns, take
+
+
+class VectorInstance(Instance):
+    """Makes every autoreset mode look like explicit resets.
+
+    The sub-envs step together, so commands stay on the board until every row has one.
+    """
+
+    def __init__(self, env: Any, spec: EnvSpec, memory: SharedMemory, index: int, seed: int) -> None:
+        super().__init__(env, spec, memory, index, seed)
+        # `metadata` may be shared with other envs of the class, so the attribute is the better witness.
+        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+        self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        self._ended = np.zeros(spec.width, bool)
+        self._resetting = self._ended
+        self._first_observations: Columns = {}
+        self._first_masks = self._board.masks[self._rows].copy()
+        self._record: Callable[[Any], None] = self._record_reset
+
+    def call(self) -> Any:
+        commands = self._board.commands[self._rows]
+        self._resetting = resetting = commands == RESET
+        seeded = self._board.seeds[self._row] != NO_SEED
+        if resetting.all() and (seeded or not self._ended.all()):
+            commands[:], self._record = 0, self._record_reset
+            self._begin(IN_RESET)
+            return self.env.reset(seed=self._seed())
+        if resetting.any() and self._mode is not AutoresetMode.NEXT_STEP:
+            commands[resetting] = 0
+            self._begin(IN_RESET)
+            if self._mode is AutoresetMode.SAME_STEP:
+                self._record = self._record_earlier_reset
+                return None
+            self._record = self._record_reset
+            return self.env.reset(options={"reset_mask": resetting.copy()})
+        if not commands.all():
+            return NOTHING_TO_DO
+        commands[:], self._record = 0, self._record_step
+        self._begin(IN_RESET if resetting.any() else IN_STEP)
+        actions = {name: column[self._rows].copy() for name, column in self._board.actions.items()}
+        return self.env.step(self._spec.action.nest(actions))
+
+    def record(self, result: Any) -> None:
+        self._record(result)
+
+    def _record_reset(self, result: Any) -> None:
+        self._write_batch(*unpack_reset(result), self._resetting)
+        self._mark_started()
+
+    def _record_earlier_reset(self, _: None) -> None:
+        chosen = self._resetting
+        for name, column in self._board.observations.items():
+            column[self._rows][chosen] = self._first_observations[name][chosen]
+        self._board.masks[self._rows][chosen] = self._first_masks[chosen]
+        self._mark_started()
+
+    def _mark_started(self) -> None:
+        self._ended = self._ended & ~self._resetting
+        self._board.rewards[self._rows][self._resetting] = 0.0
+        self._board.outcomes[self._rows][self._resetting] = STARTED
+
+    def _record_step(self, result: Any) -> None:
+        observations, rewards, terminated, truncated, infos = unpack_step(result)
+        if not np.shape(rewards) == np.shape(terminated) == np.shape(truncated) == self._ended.shape:
+            raise BadData(f"step() must give rewards and flags of shape {self._ended.shape}")
+        self._write_batch(observations, infos, np.ones_like(self._ended))
+        outcomes = np.where(terminated, TERMINATED, np.where(truncated, TRUNCATED, STEPPED))
+        outcomes[self._resetting] = STARTED
+        self._ended = outcomes >= TERMINATED
+        if self._mode is AutoresetMode.SAME_STEP and self._ended.any():
+            self._swap_in_final_observations(infos)
+        self._board.rewards[self._rows] = np.where(self._resetting, 0.0, rewards)
+        self._board.outcomes[self._rows] = outcomes
+
+    def _swap_in_final_observations(self, infos: Any) -> None:
+        """The board now shows the next episodes' first observations: keep those for the resets to come."""
+        if "final_obs" not in infos:
+            raise BadData("a VectorEnv with same-step autoreset must give info['final_obs']")
+        self._first_observations = {
+            k: v.copy() for k, v in take(self._board.observations, self._rows).items()
+        }
+        self._first_masks = self._board.masks[self._rows].copy()
+        for i in np.flatnonzero(self._ended):
+            self._write(
+                self._row + i, _item(infos["final_obs"], i), _mask_info(infos.get("final_info", {}), i)
+            )
+
+    def _write_batch(self, observations: Any, infos: Any, chosen: Array) -> None:
+        rows = slice(None) if chosen.all() else chosen
+        for leaf, column in self._leaves:
+            column[self._rows][rows] = leaf_value(leaf, observations, (len(chosen), *leaf.shape))[rows]
+        if self._maskable and (self._masked or find_mask(observations, infos) is not None):
+            for i in np.flatnonzero(chosen):
+                self._write_mask(self._row + i, find_mask(_item(observations, i), _mask_info(infos, i)))
+
+
+def _item(batch: Any, index: int) -> Any:
+    if isinstance(batch, Mapping):
+        return {key: _item(part, index) for key, part in batch.items()}
+    return tuple(_item(part, index) for part in batch) if isinstance(batch, tuple) else batch[index]
+
+
+def _mask_info(infos: Any, index: int) -> dict[str, Any]:
+    """One sub-env's info, as far as masks go. `_key` says which sub-envs gave `key`."""
+    given = MASK_KEY in infos and (f"_{MASK_KEY}" not in infos or infos[f"_{MASK_KEY}"][index])
+    return {MASK_KEY: _item(infos[MASK_KEY], index)} if given else {}

@@ -1,0 +1,150 @@
+"""What every kind of host does with a request."""
+
+import asyncio
+import inspect
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from gymnasium.vector import VectorEnv
+from msgspec.structs import asdict
+
+from asyncrl.envs.board import IN_CLOSE, IN_CREATE, PHASES, SharedMemory
+from asyncrl.envs.checks import BadData
+from asyncrl.envs.instance import NOTHING_TO_DO, Instance
+from asyncrl.envs.messages import Close, Create, Created, Done, Failed, Misplaced, Refused, Report, Tick
+from asyncrl.envs.protocol import is_async_env
+from asyncrl.envs.spaces import EnvSpec, describe
+from asyncrl.envs.vector import VectorInstance
+from asyncrl.errors import ConfigError
+
+_LONGEST_MESSAGE = 2_000
+_LONGEST_TRACEBACK = 12_000
+_OWN_FOLDER = Path(__file__).parent
+
+Build = Callable[[dict[str, Any]], Any]
+"""Builds one env, given the attributes of its `EnvContext`."""
+
+
+class Interrupted(BaseException):
+    """Raised inside an env call to make its host close down. It is not a fault."""
+
+
+class Worker:
+    """Builds, steps and closes instances, and reports whatever they raise instead of raising it.
+
+    Its methods are coroutines, but they never suspend unless `awaits` is set, for async envs.
+    """
+
+    def __init__(self, build: Build, memory: SharedMemory, report: Callable[[Report], None], *, awaits: bool):
+        self._build, self._memory, self._report, self._awaits = build, memory, report, awaits
+        self._envs: dict[int, Any] = {}
+        self._instances: dict[int, Instance] = {}
+
+    async def handle(self, request: Create | Tick | Close) -> None:
+        wall, cpu = time.perf_counter(), time.process_time()
+        match request:
+            case Tick():
+                await self._tick()
+            case Create():
+                await self._create(request)
+            case Close(index):
+                await self._close(index)
+        self._report(Done(time.perf_counter() - wall, time.process_time() - cpu))
+
+    async def close_all(self) -> None:
+        for index in list(self._envs):
+            await self._close(index)
+
+    async def _tick(self) -> None:
+        for index, instance in self._instances.items():
+            try:
+                result = instance.call()
+                if result is not NOTHING_TO_DO:
+                    instance.record(await result if self._awaits else result)
+            except BaseException as error:
+                self._report_fault(index, error)
+
+    async def _create(self, request: Create) -> None:
+        index = request.index
+        self._begin(index, IN_CREATE)
+        try:
+            env = self._build(asdict(request.identity))
+            if inspect.iscoroutine(env):
+                if not self._awaits:
+                    env.close()
+                    return self._report(Misplaced(index, is_async=True))
+                env = await env
+            self._envs[index] = env
+            if is_async_env(env) != self._awaits:
+                return self._report(Misplaced(index, is_async_env(env)))
+            spec = _describe(env)
+            if request.expected and (difference := request.expected.difference(spec)):
+                raise ConfigError(difference)
+            kind = VectorInstance if isinstance(env, VectorEnv) else Instance
+            self._instances[index] = kind(env, spec, self._memory, index, request.identity.seed)
+            self._report(Created(index, None if request.expected else spec))
+        except ConfigError as error:
+            self._report(Refused(index, _text(str(error), _LONGEST_MESSAGE)))
+        except BaseException as error:
+            self._report_fault(index, error)
+
+    async def _close(self, index: int) -> None:
+        self._instances.pop(index, None)
+        env = self._envs.pop(index, None)
+        if hasattr(env, "close"):
+            self._begin(index, IN_CLOSE)
+            try:
+                if inspect.iscoroutine(closing := env.close()):
+                    await closing if self._awaits else closing.close()
+            except BaseException as error:
+                self._report_fault(index, error)
+
+    def _begin(self, index: int, phase: int) -> None:
+        heartbeat = self._memory.heartbeat
+        heartbeat.phases[index], heartbeat.since[index] = phase, time.monotonic()
+
+    def _report_fault(self, index: int, error: BaseException) -> None:
+        if _ends_the_host(error):
+            raise error
+        phase = PHASES[self._memory.heartbeat.phases[index]]
+        if isinstance(error, BadData):
+            self._report(Failed(index, "bad_data", phase, _text(str(error), _LONGEST_MESSAGE)))
+            return
+        details = traceback.TracebackException.from_exception(error)
+        while len(details.stack) > 1 and Path(details.stack[0].filename).parent == _OWN_FOLDER:
+            del details.stack[0]
+        message = _text("".join(details.format_exception_only()).strip(), _LONGEST_MESSAGE)
+        self._report(
+            Failed(index, "exception", phase, message, _text("".join(details.format()), _LONGEST_TRACEBACK))
+        )
+
+
+def _ends_the_host(error: BaseException) -> bool:
+    if isinstance(error, asyncio.CancelledError):  # the env's own, unless somebody is cancelling this task
+        try:
+            task = asyncio.current_task()
+        except RuntimeError:
+            return False
+        return task is not None and task.cancelling() > 0
+    return isinstance(error, Interrupted | KeyboardInterrupt | GeneratorExit)
+
+
+def _describe(env: Any) -> EnvSpec:
+    if isinstance(env, VectorEnv):
+        return describe(env.single_observation_space, env.single_action_space, int(env.num_envs))
+    for name in ("reset", "step", "observation_space", "action_space"):
+        if not hasattr(env, name):
+            raise ConfigError(
+                f"the env is a {type(env).__name__}, which has no {name}: return a gymnasium env"
+            )
+    return describe(env.observation_space, env.action_space)
+
+
+def _text(text: str, limit: int) -> str:
+    """`text`, short enough to send and free of lone surrogates, which msgspec refuses."""
+    if len(text) > limit:
+        text = f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,1 @@
+"""Episodes, their chunks in columns, and the bytes that carry them."""

@@ -1,0 +1,112 @@
+"""Parts of many episodes, stored end to end in columns."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import astuple
+from numpy.typing import NDArray
+
+from asyncrl.episodes.episode import END_BY_CODE, End, Episode
+
+Array = NDArray[Any]
+Columns = dict[str, Array]
+"""One array for each leaf of a space, by the leaf's name, with the same number of rows in each."""
+
+
+class Chunks(Struct, frozen=True, eq=False):
+    """C chunks with S steps in all. A chunk of T steps has T + 1 observations, so there are S + C.
+
+    A chunk is a run of consecutive steps from one episode. One with no steps only tells of an end.
+    """
+
+    # A row for each chunk.
+    episode_ids: Array
+    env_indices: Array
+    starts: Array
+    """Steps of the episode before this chunk."""
+    lengths: Array
+    ends: Array
+    """`End.code`, or `OPEN`."""
+
+    # A row for each observation.
+    observations: Columns
+    """As the env returned them."""
+    inputs: Columns
+    """What the env-to-policy connectors made of them: only the columns that they changed."""
+    masks: Array
+    """Which discrete choices were allowed."""
+
+    # A row for each step.
+    actions: Columns
+    """As the env received them."""
+    samples: Columns
+    """As the policy drew them, before the policy-to-env connectors."""
+    log_probs: Array
+    """Of the samples, under the weights that drew them."""
+    versions: Array
+    """Of those weights."""
+    rewards: Array
+
+    @property
+    def steps(self) -> int:
+        return len(self.rewards)
+
+    @property
+    def step_rows(self) -> Array:
+        """For each step, the row of the observation that it was taken in. The next row is its outcome."""
+        return np.arange(self.steps) + np.repeat(np.arange(len(self.lengths)), self.lengths)
+
+    @property
+    def is_last(self) -> Array:
+        """For each step, whether it is the last of its chunk."""
+        return self._mark_last_steps(self.lengths > 0)
+
+    @property
+    def is_terminal(self) -> Array:
+        """For each step, whether the episode terminated with it."""
+        return self._mark_last_steps((self.lengths > 0) & (self.ends == End.TERMINATED.code))
+
+    def _mark_last_steps(self, chosen: Array) -> Array:
+        marks = np.zeros(self.steps, bool)
+        marks[self.lengths.cumsum()[chosen] - 1] = True
+        return marks
+
+    def episodes(
+        self, nest_observations: Callable[[Columns], Any], nest_actions: Callable[[Columns], Any]
+    ) -> list[Episode]:
+        """One `Episode` of views for each chunk. The callables turn columns into the space's own nesting."""
+        episodes = []
+        for index, stop in enumerate(self.lengths.cumsum()):
+            steps = slice(stop - self.lengths[index], stop)
+            seen = slice(steps.start + index, stop + index + 1)
+            episode = Episode(
+                id=int(self.episode_ids[index]),
+                observations=nest_observations(take(self.observations, seen)),
+                actions=nest_actions(take(self.actions, steps)),
+                rewards=self.rewards[steps],
+                end=END_BY_CODE[self.ends[index]],
+                start=int(self.starts[index]),
+                env_index=int(self.env_indices[index]),
+            )
+            episodes.append(episode)
+        return episodes
+
+
+def take(columns: Columns, rows: Array | slice) -> Columns:
+    """The same rows of every column: views for a slice, else copies."""
+    if isinstance(rows, slice):
+        return {name: column[rows] for name, column in columns.items()}
+    return {name: column.take(rows, 0) for name, column in columns.items()}
+
+
+def concatenate(parts: Sequence[Chunks]) -> Chunks:
+    """All the chunks of `parts`, in order, in new arrays."""
+
+    def join(fields: Sequence[Any]) -> Any:
+        if isinstance(fields[0], dict):
+            return {name: np.concatenate([field[name] for field in fields]) for name in fields[0]}
+        return np.concatenate(fields)
+
+    return Chunks(*map(join, zip(*map(astuple, parts), strict=True)))

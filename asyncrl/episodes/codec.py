@@ -1,0 +1,65 @@
+"""The wire format: `Chunks` as MessagePack. The cost is per column, not per episode or step."""
+
+import msgspec
+import numpy as np
+from msgspec.structs import asdict
+
+from asyncrl.episodes.chunks import Array, Chunks
+from asyncrl.errors import FormatError
+
+WIRE_VERSION = 1
+
+
+class _Array(msgspec.Struct, array_like=True):
+    dtype: str
+    shape: tuple[int, ...]
+    data: memoryview
+
+
+class _Header(msgspec.Struct):
+    version: int
+
+
+class _Message(_Header):
+    columns: dict[str, _Array | dict[str, _Array]]
+
+
+_decode_header = msgspec.msgpack.Decoder(_Header).decode
+_decode_message = msgspec.msgpack.Decoder(_Message).decode
+
+
+def encode(chunks: Chunks) -> bytes:
+    columns = {
+        field: {name: _pack(leaf) for name, leaf in value.items()}
+        if isinstance(value, dict)
+        else _pack(value)
+        for field, value in asdict(chunks).items()
+    }
+    return msgspec.msgpack.encode(_Message(WIRE_VERSION, columns))
+
+
+def decode(message: bytes) -> Chunks:
+    """Return chunks whose arrays are read-only views of `message`, or raise `FormatError`."""
+    try:
+        version = _decode_header(message).version
+        if version == WIRE_VERSION:
+            fields = {
+                field: _unpack(value)
+                if isinstance(value, _Array)
+                else {k: _unpack(v) for k, v in value.items()}
+                for field, value in _decode_message(message).columns.items()
+            }
+            return Chunks(**fields)  # type: ignore[arg-type]
+    except (msgspec.DecodeError, TypeError, ValueError) as error:
+        raise FormatError(f"not a whole asyncrl episode message: {error}") from error
+    raise FormatError(
+        f"the episodes are in format {version}, and this asyncrl reads {WIRE_VERSION}: upgrade it"
+    )
+
+
+def _pack(array: Array) -> _Array:
+    return _Array(array.dtype.str, array.shape, array.ravel().view(np.uint8).data)
+
+
+def _unpack(array: _Array) -> Array:
+    return np.frombuffer(array.data, array.dtype).reshape(array.shape)

@@ -1,0 +1,49 @@
+"""One episode, as users see it."""
+
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+
+class End(StrEnum):
+    """Why an episode ended. Only `TERMINATED` stops bootstrapping."""
+
+    TERMINATED = "terminated"
+    TRUNCATED = "truncated"
+    CRASHED = "crashed"
+    TIMED_OUT = "timed_out"
+    ABANDONED = "abandoned"
+
+    @property
+    def code(self) -> int:
+        """The number that stands for this end in arrays and on the wire."""
+        return END_BY_CODE.index(self)
+
+
+END_BY_CODE: tuple[End | None, ...] = (None, *End)
+OPEN = 0
+
+
+class Episode(Struct, kw_only=True, eq=False):
+    """T consecutive steps of one episode, with their T + 1 observations.
+
+    `observations` and `actions` are arrays with time first. For a Dict or Tuple space, they are a
+    dict or tuple of such arrays. Both are exactly what the env gave and got.
+    """
+
+    id: int
+    """The same for every part of one episode."""
+    observations: Any
+    actions: Any
+    rewards: NDArray[np.float64]
+    end: End | None = None
+    """None while the episode goes on."""
+    start: int = 0
+    """How many steps of the episode came before this part."""
+    env_index: int = 0
+
+    def __len__(self) -> int:
+        return len(self.rewards)

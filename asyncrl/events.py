@@ -1,0 +1,163 @@
+"""Everything that a run reports. Each event is also one line of `events.jsonl`."""
+
+import time
+from typing import Literal
+
+from msgspec import Struct, field
+
+FORMAT_VERSION = 1
+"""The version of the run folder: `events.jsonl`, `config.toml` and `summary.json`."""
+
+FaultKind = Literal["exception", "timeout", "crash", "bad_data"]
+FaultPhase = Literal["create", "reset", "step", "close"]
+StopReason = Literal["env_steps", "seconds", "episode_return", "signal", "cancelled", "stopped", "error"]
+
+
+class Event(Struct, tag_field="type", frozen=True, kw_only=True):
+    """Base of all events."""
+
+    time: float = field(default_factory=time.time)
+    """Unix seconds."""
+
+    @property
+    def type(self) -> str:
+        """The event's name in `events.jsonl`."""
+        return str(self.__struct_config__.tag)
+
+
+class Summary(Struct, frozen=True, kw_only=True):
+    """How a run ended. It is returned by `train` and stored as `summary.json`."""
+
+    stop_reason: StopReason
+    env_steps: int
+    updates: int
+    seconds: float
+    episode_return: float | None
+    eval_return: float | None = None
+    env_restarts: int
+    run_dir: str
+    format_version: int = FORMAT_VERSION
+
+
+class RunStart(Event, tag="run_start", kw_only=True):
+    """The first env is built and the learner is ready."""
+
+    env: str
+    algorithm: str
+    device: str
+    parameters: int
+    run_dir: str
+    format_version: int = FORMAT_VERSION
+
+
+class QueueStatistics(Struct, frozen=True, kw_only=True):
+    """The state of the queue between the runners and the learner."""
+
+    fill: float
+    """How full it is, from 0 to 1, by steps or by bytes, whichever is fuller."""
+    high_water: float
+    send_blocked_s: float
+    """The total time that runners waited for room."""
+    receive_blocked_s: float
+    """The total time that the learner waited for steps."""
+
+
+class Progress(Event, tag="progress", kw_only=True):
+    """The run's counters: after the first update, then about once a second, and at the end."""
+
+    env_steps: int
+    updates: int
+    seconds: float
+    steps_per_s: float
+    episodes: int
+    episode_return: float | None
+    """The mean over the last 20 finished episodes. Interrupted episodes are left out."""
+    episode_length: float | None
+    lost_episodes: int
+    """Episodes that a fault interrupted."""
+    fault_rate: float
+    """The share of all ended episodes that a fault interrupted."""
+    env_faults: int
+    env_timeouts: int
+    env_restarts: int
+    healthy_envs: int
+    healthy_runners: int
+    runner_restarts: int
+    policy_lag: float
+    """Updates between acting and learning: the mean over the last batch."""
+    late_steps: int
+    """Steps that came back so late that their lag exceeded `max_policy_lag`."""
+    paced_s: float
+    """The total time for which the bound on policy lag held the runners back."""
+    queue: QueueStatistics
+    metrics: dict[str, float | None]
+    """The algorithm's figures for the last update. None stands for NaN and Inf."""
+
+
+class EnvEvent(Event, kw_only=True):
+    """Base of the events about one sub-env. Repeats within a second are merged into one event."""
+
+    worker_index: int
+    vector_index: int
+    env_index: int
+    in_evaluation: bool
+    count: int = 1
+    """How many times it happened."""
+    counts_by_env: dict[int, int] | None = None
+    """Set where a flood from many sub-envs was merged: `count`, by `env_index`."""
+
+
+class EnvFault(EnvEvent, tag="env_fault", kw_only=True):
+    """A sub-env raised, hung, died or returned unusable data."""
+
+    kind: FaultKind
+    phase: FaultPhase
+    message: str
+    traceback: str
+    """For a hang or a crash, the stack of the call in progress."""
+    exit_code: int | None = None
+    """Set if the host process died. A negative code is a signal."""
+    output: str = ""
+    """The end of what the host wrote to stdout and stderr."""
+    episode_seed: int | None = None
+    episode_step: int = 0
+    last_actions: tuple[object, ...] = ()
+    """The episode's last actions, oldest first."""
+
+
+class EnvRestart(EnvEvent, tag="env_restart", kw_only=True):
+    """A sub-env has been rebuilt after a fault: its own, or one that took its host down."""
+
+    restarts: int
+    """The new instance's `EnvContext.restarts`."""
+
+
+class EnvRetired(EnvEvent, tag="env_retired", kw_only=True):
+    """A sub-env failed so often that the run goes on without it."""
+
+
+class RunnerRestart(Event, tag="runner_restart", kw_only=True):
+    """A runner failed and is being started again."""
+
+    worker_index: int
+    message: str
+    traceback: str
+
+
+class RunWarning(Event, tag="warning", kw_only=True):
+    """Something that the user should know, while the run goes on."""
+
+    message: str
+
+
+class Missed(Event, tag="missed", kw_only=True):
+    """This subscriber fell behind, and `count` events were skipped. It never appears in the log."""
+
+    count: int
+
+
+class RunEnd(Event, tag="run_end", kw_only=True):
+    """The last event."""
+
+    summary: Summary
+    error: str | None = None

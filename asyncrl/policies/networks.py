@@ -1,0 +1,74 @@
+"""The networks that algorithms train."""
+
+import torch
+from torch import Tensor, nn
+
+from asyncrl.config import Model
+from asyncrl.envs.spaces import EnvSpec, ImageLeaf
+from asyncrl.policies.encoders import Encoder, Tensors
+from asyncrl.policies.layers import mlp
+from asyncrl.policies.moments import RunningMoments
+
+_DEFAULT_HIDDEN = (64, 64)
+_RETURN_MEMORY_BATCHES = 30
+_SMALLEST_VARIANCE = 1e-8
+
+
+def hidden_widths(model: Model, spec: EnvSpec) -> tuple[int, ...]:
+    if model.hidden is not None:
+        return model.hidden
+    return () if all(isinstance(leaf, ImageLeaf) for leaf in spec.observation.leaves) else _DEFAULT_HIDDEN
+
+
+class Critic(nn.Module):
+    """A value function whose outputs are in standard units, so that no scale of reward needs tuning.
+
+    This is PopArt (van Hasselt et al., 2016): when the units change, the values do not.
+    """
+
+    def __init__(self, inputs: int, hidden: tuple[int, ...], activation: str) -> None:
+        super().__init__()
+        self.layers = mlp(inputs, hidden, 1, activation, output_gain=1.0)
+        self.returns = RunningMoments((), memory=_RETURN_MEMORY_BATCHES)
+
+    def forward(self, features: Tensor) -> Tensor:
+        outputs: Tensor = self.layers(features)
+        return outputs.squeeze(1)
+
+    def values(self, outputs: Tensor) -> Tensor:
+        """Outputs as values in the env's units, in float64."""
+        return outputs.double() * self._deviation + self.returns.mean
+
+    @torch.no_grad()
+    def targets(self, returns: Tensor) -> Tensor:
+        """Adapt the units to these returns, and express the returns in them."""
+        mean, deviation = self.returns.mean.clone(), self._deviation
+        self.returns.update(returns)
+        weight, bias = self.layers[-1].parameters()
+        weight.mul_(deviation / self._deviation)
+        bias.copy_((bias.double() * deviation + mean - self.returns.mean) / self._deviation)
+        return ((returns - self.returns.mean) / self._deviation).float()
+
+    @property
+    def _deviation(self) -> Tensor:
+        return (self.returns.variance + _SMALLEST_VARIANCE).sqrt()
+
+
+class ActorCritic(nn.Module):
+    """Separate policy and value MLPs over one encoder, which has weights only for images."""
+
+    def __init__(self, spec: EnvSpec, model: Model, outputs: int) -> None:
+        super().__init__()
+        hidden = hidden_widths(model, spec)
+        self.encoder = Encoder(spec.observation)
+        self.actor = mlp(self.encoder.size, hidden, outputs, model.activation, output_gain=0.01)
+        self.critic = Critic(self.encoder.size, hidden, model.activation)
+
+    def forward(self, inputs: Tensors) -> Tensor:
+        """The outputs that the action distribution takes."""
+        outputs: Tensor = self.actor(self.encoder(inputs))
+        return outputs
+
+    def with_critic(self, inputs: Tensors) -> tuple[Tensor, Tensor]:
+        features = self.encoder(inputs)
+        return self.actor(features), self.critic(features)

@@ -1,0 +1,126 @@
+"""One object from a raw observation to an env-ready action."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec import Struct
+from torch import Tensor, nn
+
+from asyncrl.config import Model
+from asyncrl.envs.checks import MASK_KEY, BadData, ValueCheck, find_mask, flat_mask, leaf_value
+from asyncrl.envs.spaces import BoxLeaf, ChoiceLeaf, EnvSpec, ImageLeaf, Leaf
+from asyncrl.episodes.chunks import Array, Columns
+from asyncrl.policies.connectors import Normalize, OffsetChoices, Pipeline, ScaleBox
+from asyncrl.policies.distributions import ActionDistribution
+from asyncrl.policies.encoders import Tensors
+from asyncrl.policies.layers import initialize
+from asyncrl.policies.networks import ActorCritic
+
+_LARGE_PARAMETERS = 500_000
+
+
+class Weights(Struct, frozen=True):
+    """A policy's whole state after `version` updates, on the CPU. Nobody changes it."""
+
+    version: int
+    state: Tensors
+
+
+class Policy(nn.Module):
+    """Connectors, network, mask and action scaling. Training and acting both go through these parts.
+
+    Only `network` and `distribution` ever move to a GPU. The connectors stay on the CPU, with the envs.
+    """
+
+    def __init__(self, spec: EnvSpec, model: Model, weights: Weights | int) -> None:
+        """`weights` are loaded, or else they are the seed of new ones."""
+        super().__init__()
+        self.spec, self.model = spec, model
+        normalized = [
+            leaf for leaf in spec.observation.leaves if model.normalize_observations and _has_no_scale(leaf)
+        ]
+        self.from_env = Pipeline(Normalize(leaf) for leaf in normalized)  # type: ignore[arg-type]
+        self.distribution = ActionDistribution(spec.action)
+        self.network = ActorCritic(spec, model, self.distribution.size)
+        self.to_env = Pipeline(
+            OffsetChoices(leaf) if isinstance(leaf, ChoiceLeaf) else ScaleBox(leaf)  # type: ignore[arg-type]
+            for leaf in spec.action.leaves
+        )
+        self.version = 0
+        """The number of updates behind these weights."""
+        self._check, self._random = ValueCheck(spec), np.random.default_rng()
+        self.eval()
+        if isinstance(weights, Weights):
+            self.load(weights)
+        else:
+            initialize(self, torch.Generator().manual_seed(weights))
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self.parameters())
+
+    @property
+    def is_large(self) -> bool:
+        """Whether its cost is arithmetic rather than overhead, so that a GPU or more threads would help."""
+        return self.parameter_count >= _LARGE_PARAMETERS
+
+    def snapshot(self) -> Weights:
+        return Weights(
+            self.version, {name: value.to("cpu", copy=True) for name, value in self.state_dict().items()}
+        )
+
+    def load(self, weights: Weights) -> None:
+        self.load_state_dict(weights.state)
+        self.version = weights.version
+
+    def forward(self, observations: Tensors, masks: Tensor | None = None) -> Tensors:
+        """The most likely actions for a batch of raw observations."""
+        actions: Tensors = self.to_env(self.distribution.mode(self._outputs(observations), masks))
+        return actions
+
+    @torch.inference_mode()
+    def act(self, observation: Any, info: Any = None, *, greedy: bool = True) -> Any:
+        """The action for one observation, ready for `env.step`.
+
+        Pass `info` if the env puts its action mask there. Raises `ValueError` if the observation does not
+        fit the env's space, or the mask allows nothing.
+        """
+        spec = self.spec
+        columns = {
+            leaf.name: leaf_value(leaf, observation, leaf.shape)[None].copy()
+            for leaf in spec.observation.leaves
+        }
+        mask = find_mask(observation, info) if spec.mask_size else None
+        masks = np.ones((1, spec.mask_size), bool) if mask is None else flat_mask(spec, mask)[None]
+        for problem in self._check.problems(columns, np.zeros(1), masks, np.ones(1, bool)).values():
+            raise BadData(problem)
+        if greedy:
+            actions = self(to_tensors(columns), mask_tensor(masks))
+        else:
+            outputs = self._outputs(to_tensors(columns))
+            actions = self.to_env(self.distribution.sample(outputs, mask_tensor(masks), self._random)[0])
+        return spec.action.nest({name: column[0] for name, column in to_arrays(actions).items()})
+
+    def _outputs(self, observations: Tensors) -> Tensor:
+        outputs: Tensor = self.network(observations | self.from_env(observations))
+        return outputs
+
+
+def to_tensors(columns: Columns) -> Tensors:
+    return {name: torch.from_numpy(column) for name, column in columns.items()}
+
+
+def to_arrays(columns: Tensors) -> Columns:
+    return {name: column.numpy() for name, column in columns.items()}
+
+
+def mask_tensor(masks: Array) -> Tensor | None:
+    """None where nothing is masked, which saves the work of masking."""
+    return None if np.count_nonzero(masks) == masks.size else torch.from_numpy(masks)
+
+
+def _has_no_scale(leaf: Leaf) -> bool:
+    if isinstance(leaf, ImageLeaf):
+        return leaf.peak is None
+    return isinstance(leaf, BoxLeaf) and leaf.path[:1] != (MASK_KEY,)

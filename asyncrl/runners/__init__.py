@@ -1,0 +1,1 @@
+"""Env runners: they act for their sub-envs, and record the episodes."""

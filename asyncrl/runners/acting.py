@@ -1,0 +1,76 @@
+"""A runner's own copy of the policy, working on arrays."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import numpy as np
+import torch
+from msgspec import Struct
+
+from asyncrl.actors.thread import WorkerThread
+from asyncrl.algorithms.devices import claim_thread, send
+from asyncrl.config import Model
+from asyncrl.envs.spaces import EnvSpec
+from asyncrl.episodes.chunks import Array, Columns
+from asyncrl.policies.policy import Policy, Weights, mask_tensor, to_arrays, to_tensors
+
+_CPU = torch.device("cpu")
+
+
+class Decisions(Struct):
+    actions: Columns
+    samples: Columns
+    log_probs: Array
+    version: int
+
+
+class Actor:
+    """A small net acts on the event loop, on the CPU, which is quicker than any hand-over.
+
+    A large one acts in a thread, on the learner's device and its own stream. Meanwhile the slots that
+    it is not acting for go on stepping, so groups of slots take turns by themselves.
+    """
+
+    def __init__(self, policy: Policy, device: torch.device, thread: WorkerThread | None, seed: int) -> None:
+        self._policy, self._device, self._thread = policy, device, thread
+        self._random = np.random.default_rng(seed)
+
+    @property
+    def version(self) -> int:
+        return self._policy.version
+
+    async def load(self, weights: Weights) -> None:
+        await self._thread.run(self._policy.load, weights) if self._thread else self._policy.load(weights)
+
+    def connect(self, observations: Columns) -> Columns:
+        """Pass new observations through the env-to-policy connectors, and return what those change."""
+        return to_arrays(self._policy.from_env(to_tensors(observations)))
+
+    async def decide(self, inputs: Columns, masks: Array) -> Decisions:
+        return (
+            await self._thread.run(self._decide, inputs, masks)
+            if self._thread
+            else self._decide(inputs, masks)
+        )
+
+    def _decide(self, inputs: Columns, masks: Array) -> Decisions:
+        policy = self._policy
+        with torch.inference_mode():
+            outputs = policy.network({name: send(x, self._device) for name, x in to_tensors(inputs).items()})
+            samples, log_probs = policy.distribution.sample(outputs.cpu(), mask_tensor(masks), self._random)
+            actions = policy.to_env(samples)
+        return Decisions(to_arrays(actions), to_arrays(samples), log_probs.numpy(), policy.version)
+
+
+@asynccontextmanager
+async def open_actor(
+    spec: EnvSpec, model: Model, weights: Weights, device: torch.device, seed: int
+) -> AsyncIterator[Actor]:
+    policy = Policy(spec, model, weights).requires_grad_(False)
+    if not policy.is_large:
+        yield Actor(policy, _CPU, None, seed)
+        return
+    with WorkerThread("actor") as thread:
+        await thread.run(claim_thread, device, 1)
+        await thread.run(policy.network.to, device)
+        yield Actor(policy, device, thread, seed)

@@ -1,0 +1,36 @@
+"""A runner's life in training: act with the newest weights, and feed the learner's queue."""
+
+from asyncrl.actors.channel import Channel
+from asyncrl.actors.latest import Latest
+from asyncrl.episodes.codec import encode
+from asyncrl.policies.policy import Weights
+from asyncrl.runners.pacing import Pacer
+from asyncrl.runners.runner import IDLE, Runner
+
+
+async def feed(runner: Runner, weights: Latest[Weights], pacer: Pacer, queue: Channel[bytes]) -> None:
+    """Runs until it is cancelled, or the envs fail for good."""
+    recorder = runner.recorder
+    runner.pool.wake.set()
+    with pacer.account(runner.pool.wake) as account:
+        while True:
+            await runner.wait()
+            # No await may come between this check and the allowance, which is for the newest weights.
+            while weights.value is not None and weights.value.version != runner.actor.version:
+                await runner.actor.load(weights.value)
+            runner.receive()
+            in_flight = runner.steps_in_flight
+            pacer.update(account, in_flight=in_flight, held=recorder.steps)
+
+            slots = runner.next_to_act(pacer.allowance)
+            in_flight += len(slots)
+            pacer.update(account, in_flight=in_flight, held=recorder.steps)
+            runner.reset(runner.slots(IDLE))
+            await runner.act(slots)
+
+            while pacer.due and recorder.steps:
+                async with pacer.sending:
+                    for chunks in recorder.take(pacer.due):
+                        message = encode(chunks)
+                        await queue.send(message, steps=chunks.steps, size=len(message))
+                        pacer.update(account, in_flight=in_flight, held=recorder.steps, sent=chunks.steps)

@@ -1,0 +1,87 @@
+"""Bounds policy lag by making runners wait, so that no step is ever discarded for its age."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from asyncrl.actors.channel import Stopwatch
+
+
+@dataclass(eq=False)
+class Account:
+    """One runner's steps that have not yet gone to the learner."""
+
+    wake: asyncio.Event
+    in_flight: int = 0
+    held: int = 0
+
+
+class Pacer:
+    """Counts every runner's steps, and says how many more may be issued and when a batch is complete.
+
+    Batch n is steps n * B to (n + 1) * B, in the order recorded, and is trained on by version n. So with
+    version v, steps may be issued up to number (v + max_lag + 1) * B. With a lag of 1 or more, that
+    leaves a batch of room, and an env that is stuck in its step holds nobody up.
+    """
+
+    def __init__(self, batch_steps: int, max_lag: int, total_batches: int | None) -> None:
+        self.sending = asyncio.Lock()
+        """Held while sending, so that each batch is whole on the queue before the next begins."""
+        self.held_back = Stopwatch()
+        self._batch_steps = batch_steps
+        self._limit = (max_lag + 1) * batch_steps
+        self._total = float("inf") if total_batches is None else total_batches * batch_steps
+        self._accounts: set[Account] = set()
+        self._sent = self._held = self._in_flight = self._most_recorded = 0
+
+    @property
+    def env_steps(self) -> int:
+        """The steps recorded for training. It never falls, though a fault may lose some."""
+        return int(min(self._most_recorded, self._total))
+
+    @property
+    def allowance(self) -> int:
+        """How many steps may be issued now."""
+        recorded = self._sent + self._held
+        return 0 if recorded >= self._total else max(0, self._limit - recorded - self._in_flight)
+
+    @property
+    def due(self) -> int:
+        """The steps still to be sent of a batch that is fully recorded, or else 0."""
+        missing = self._batch_steps - self._sent % self._batch_steps
+        return missing if self._held >= missing and self._sent < self._total else 0
+
+    @contextmanager
+    def account(self, wake: asyncio.Event) -> Iterator[Account]:
+        """Open a runner's account. What is left in it at the end is lost, and may be issued again."""
+        account = Account(wake)
+        self._accounts.add(account)
+        try:
+            yield account
+        finally:
+            self._accounts.remove(account)
+            self.update(account, in_flight=0, held=0)
+
+    def update(self, account: Account, *, in_flight: int, held: int, sent: int = 0) -> None:
+        """Note a runner's new totals, and the steps that it has just `sent`."""
+        allowance, due = self.allowance, self.due
+        self._in_flight += in_flight - account.in_flight
+        self._held += held - account.held
+        self._sent += sent
+        account.in_flight, account.held = in_flight, held
+        self._most_recorded = max(self._most_recorded, self._sent + self._held)
+        self.held_back.set(not self.allowance)
+        if (self.allowance and not allowance) or (self.due and (sent or not due)):
+            self._wake(but=account)
+
+    def advance(self) -> None:
+        """The learner has published the next version."""
+        self._limit += self._batch_steps
+        self.held_back.set(not self.allowance)
+        self._wake()
+
+    def _wake(self, but: Account | None = None) -> None:
+        for account in self._accounts:
+            if account is not but:
+                account.wake.set()

@@ -1,0 +1,168 @@
+"""Turns the interleaved steps of many slots into episode chunks, with no Python work for each step."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from asyncrl.envs.board import STARTED, TERMINATED, TRUNCATED
+from asyncrl.envs.pool import Results
+from asyncrl.episodes.chunks import Array, Chunks, Columns, take
+from asyncrl.episodes.episode import OPEN, End
+from asyncrl.runners.acting import Decisions
+from asyncrl.runners.table import Table
+
+_MESSAGE_BYTES = 8 << 20
+_DROPPED = -1
+_END_OF_OUTCOME = np.full(TRUNCATED + 1, OPEN, np.uint8)
+_END_OF_OUTCOME[[TERMINATED, TRUNCATED]] = End.TERMINATED.code, End.TRUNCATED.code
+
+
+class Recorder:
+    """A log with a row for each observation, in the order of arrival.
+
+    A row holds the observation, the reward that came with it, and later the decision made on it.
+    `take` sorts rows into chunks. It leaves the last row of each open episode, to begin its next chunk.
+    """
+
+    def __init__(self, slots: int, first_episode_id: int, first_env_index: int) -> None:
+        self.steps = 0
+        """The steps held."""
+        self.latest = np.zeros(slots, np.intp)
+        """The row of each slot's newest observation."""
+        self.lengths = np.zeros(slots, np.int64)
+        """The steps of each slot's current episode, taken or held."""
+        self.episode_ids = np.zeros(slots, np.int64)
+        self.next_episode_id, self._first_env_index = first_episode_id, first_env_index
+        self._size = 0
+        self._arrivals, self._observations, self._inputs = Table(), Table(), Table()
+        self._decisions, self._actions, self._samples = Table(), Table(), Table()
+
+    def add(self, results: Results, inputs: Columns) -> None:
+        """Log new observations, and what the connectors changed."""
+        slots, is_step = results.slots, results.outcomes != STARTED
+        steps = int(np.count_nonzero(is_step))
+        lengths = (self.lengths[slots] + 1) * is_step
+        if started := len(slots) - steps:
+            self.episode_ids[slots[~is_step]] = np.arange(
+                self.next_episode_id, self.next_episode_id + started
+            )
+            self.next_episode_id += started
+        start, stop = self._size, self._size + len(slots)
+        rows = slice(start, stop)
+        arrivals = {
+            "slot": slots,
+            "episode": self.episode_ids[slots],
+            "t": lengths,
+            "is_step": is_step,
+            "end": _END_OF_OUTCOME[results.outcomes],
+            "reward": results.rewards,
+            "mask": results.masks,
+        }
+        self._arrivals.write(rows, arrivals, stop)
+        self._observations.write(rows, results.observations, stop)
+        self._inputs.write(rows, inputs, stop)
+        self.latest[slots], self.lengths[slots] = np.arange(start, stop), lengths
+        self._size, self.steps = stop, self.steps + steps
+
+    def current(self, slots: Array) -> tuple[Columns, Array]:
+        """The policy's inputs and the masks, for the newest observations of these slots."""
+        rows = self.latest[slots]
+        return take(self._observations.columns | self._inputs.columns, rows), self._arrivals["mask"].take(
+            rows, 0
+        )
+
+    def add_decisions(self, slots: Array, decisions: Decisions) -> None:
+        rows = self.latest[slots]
+        self._decisions.write(
+            rows, {"log_prob": decisions.log_probs, "version": np.array([decisions.version])}, self._size
+        )
+        self._actions.write(rows, decisions.actions, self._size)
+        self._samples.write(rows, decisions.samples, self._size)
+
+    def end(self, slots: Array, end: End) -> None:
+        """End these slots' episodes at their newest observations."""
+        self._arrivals["end"][self.latest[slots]] = end.code
+
+    def drop(self, slots: Array, end: End) -> None:
+        """End these slots' episodes, and discard the steps of them that are still held."""
+        episodes = self._arrivals["episode"][: self._size]
+        for episode_id in self.episode_ids[slots]:
+            first, *rest = np.flatnonzero(episodes == episode_id)
+            self._arrivals["end"][first] = end.code
+            episodes[rest], self._arrivals["is_step"][rest] = _DROPPED, False
+            self.steps -= len(rest)
+
+    def terminate(self, slots: Array, reward: float) -> None:
+        """Complete these slots' failed steps as terminal ones that lead nowhere."""
+        rows = self.latest[slots]
+        results = Results(
+            slots=slots,
+            outcomes=np.full(len(slots), TERMINATED, np.uint8),
+            observations=take(self._observations.columns, rows),
+            rewards=np.full(len(slots), reward),
+            masks=self._arrivals["mask"][rows],
+        )
+        self.add(results, take(self._inputs.columns, rows))
+
+    def take(self, steps: int) -> Iterator[Chunks]:
+        """Remove the oldest `steps` steps, as chunks in groups of a few megabytes. Exhaust the iterator."""
+        if not self._decisions.columns:
+            return
+        arrivals = self._arrivals
+        cut = (
+            self._size
+            if steps >= self.steps
+            else int(np.flatnonzero(arrivals["is_step"][: self._size])[steps])
+        )
+        episodes = arrivals["episode"][:cut]
+        order = np.argsort(episodes, kind="stable")[np.count_nonzero(episodes == _DROPPED) :]
+        firsts = np.flatnonzero(np.diff(episodes[order], prepend=_DROPPED))
+        counts = np.diff(firsts, append=len(order))
+        last_rows = order[firsts + counts - 1]
+        is_open = arrivals["end"][last_rows] == OPEN
+
+        wanted = (counts > 1) | ~is_open
+        order, counts = order[np.repeat(wanted, counts)], counts[wanted]
+        stops = counts.cumsum()
+        groups = stops * (self._observations.row_bytes + self._inputs.row_bytes) // _MESSAGE_BYTES
+        for group in np.unique(groups):
+            first, last = np.flatnonzero(groups == group)[[0, -1]]
+            chunks = self._chunks(order[stops[first] - counts[first] : stops[last]], counts[first : last + 1])
+            self.steps -= chunks.steps
+            yield chunks
+
+        arrivals["is_step"][:cut] = False
+        self._keep(np.concatenate([np.sort(last_rows[is_open]), np.arange(cut, self._size)]))
+
+    def _chunks(self, rows: Array, counts: Array) -> Chunks:
+        arrivals, stops = self._arrivals, counts.cumsum()
+        first_rows, last_rows = rows[stops - counts], rows[stops - 1]
+        acted_on, arrived = np.delete(rows, stops - 1), np.delete(rows, stops - counts)
+        return Chunks(
+            episode_ids=arrivals["episode"][first_rows],
+            env_indices=arrivals["slot"][first_rows] + self._first_env_index,
+            starts=arrivals["t"][first_rows],
+            lengths=counts - 1,
+            ends=arrivals["end"][last_rows],
+            observations=take(self._observations.columns, rows),
+            inputs=take(self._inputs.columns, rows),
+            masks=arrivals["mask"].take(rows, 0),
+            actions=take(self._actions.columns, acted_on),
+            samples=take(self._samples.columns, acted_on),
+            log_probs=self._decisions["log_prob"][acted_on],
+            versions=self._decisions["version"][acted_on],
+            rewards=arrivals["reward"][arrived],
+        )
+
+    def _keep(self, rows: Array) -> None:
+        for table in (
+            self._arrivals,
+            self._observations,
+            self._inputs,
+            self._decisions,
+            self._actions,
+            self._samples,
+        ):
+            table.keep(rows)
+        self.latest = np.searchsorted(rows, self.latest)
+        self._size = len(rows)

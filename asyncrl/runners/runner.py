@@ -1,0 +1,127 @@
+"""The runner: it joins a pool of sub-envs, a policy and a recorder."""
+
+from typing import Protocol
+
+import numpy as np
+
+from asyncrl.config import Config
+from asyncrl.envs.board import NO_SEED, STARTED, TERMINATED
+from asyncrl.envs.members import Notice
+from asyncrl.envs.pool import EnvPool, Results
+from asyncrl.envs.roster import Roster
+from asyncrl.episodes.chunks import Array
+from asyncrl.episodes.episode import End
+from asyncrl.runners.acting import Actor
+from asyncrl.runners.recorder import Recorder
+from asyncrl.seeding import Stream
+
+# A slot is down, or waits for a reset, or for its result, or for an action, or for that one's result.
+DOWN, IDLE, RESETTING, WAITING, STEPPING = range(5)
+
+
+class Scorekeeper(Protocol):
+    def finished(self, returns: list[float], lengths: list[int]) -> None:
+        """These episodes came to their own end."""
+
+    def interrupted(self, episodes: int) -> None:
+        """A fault cut these short. Their returns would mislead, so they are only counted."""
+
+
+class Runner:
+    """The moves that training and sampling are both made of. The caller decides when to make them."""
+
+    def __init__(
+        self, config: Config, roster: Roster, pool: EnvPool, actor: Actor, score: Scorekeeper
+    ) -> None:
+        self.pool, self.actor = pool, actor
+        # The ids of one runner's life count up from a random start, so they differ from all others.
+        self.recorder = Recorder(pool.size, roster.seed_for(Stream.EPISODE_IDS) << 32, roster[0].env_index)
+        self.states = np.full(pool.size, DOWN, np.uint8)
+        self._returns = np.zeros(pool.size)
+        self._faults, self._lockstep, self._score = config.faults, config.deterministic, score
+
+    @property
+    def steps_in_flight(self) -> int:
+        return int(np.count_nonzero(self.states == STEPPING))
+
+    async def wait(self) -> None:
+        """Wait until there may be something to receive. A deterministic run waits for every env."""
+        await self.pool.wait()
+        while not self.pool.failed and (self.pool.gathering or (self._lockstep and not self.pool.settled)):
+            await self.pool.wait()
+
+    def receive(self) -> None:
+        """Record all that has come back from the envs."""
+        results, notices = self.pool.collect()
+        if len(results.slots):
+            self._record(results)
+        for notice in sorted(notices, key=lambda notice: notice.slots.start):
+            self._apply(notice)
+
+    def slots(self, state: int) -> Array:
+        return (self.states == state).nonzero()[0]
+
+    def reset(self, slots: Array, seeds: Array | int = NO_SEED) -> None:
+        if len(slots):
+            self.states[slots] = RESETTING
+            self.pool.reset(slots, seeds)
+
+    def next_to_act(self, limit: int) -> Array:
+        """Up to `limit` slots that wait for an action, those that have waited longest first.
+
+        A VectorEnv cannot step in part, so one that has any action gets them all, even beyond the limit.
+        """
+        waiting = self.slots(WAITING)
+        if len(waiting) <= limit:
+            return waiting
+        chosen = waiting[np.argsort(self.recorder.latest[waiting])[:limit]]
+        if (width := self.pool.spec.width) == 1:
+            return chosen
+        begun = np.concatenate([chosen, self.slots(STEPPING)]) // width
+        return waiting[np.isin(waiting // width, begun)]
+
+    async def act(self, slots: Array) -> None:
+        """Choose actions for these slots, and send every queued command on its way."""
+        if len(slots):
+            self.states[slots] = STEPPING
+            decisions = await self.actor.decide(*self.recorder.current(slots))
+            self.recorder.add_decisions(slots, decisions)
+            self.pool.step(slots, decisions.actions)
+        self.pool.submit()
+
+    def abandon(self) -> None:
+        """End every open episode. No env call may be in progress."""
+        if len(slots := np.flatnonzero(self.states >= WAITING)):
+            self.recorder.end(slots, End.ABANDONED)
+        self.states[self.states != DOWN] = IDLE
+
+    def _record(self, results: Results) -> None:
+        slots, outcomes = results.slots, results.outcomes
+        self.recorder.add(results, self.actor.connect(results.observations))
+        self._returns[slots] = (self._returns[slots] + results.rewards) * (outcomes != STARTED)
+        self.states[slots] = WAITING
+        ended = slots[outcomes >= TERMINATED]
+        if len(ended):
+            self.states[ended] = IDLE
+            self._score.finished(self._returns[ended].tolist(), self.recorder.lengths[ended].tolist())
+
+    def _apply(self, notice: Notice) -> None:
+        slots = np.arange(notice.slots.start, notice.slots.stop)
+        if notice.end is not None:
+            self._interrupt(slots[self.states[slots] >= WAITING], notice.end)
+        self.states[slots] = IDLE if notice.end is None else DOWN
+
+    def _interrupt(self, slots: Array, end: End) -> None:
+        if not len(slots):
+            return
+        self._score.interrupted(len(slots))
+        # An abandoned episode did nothing wrong: it only shared a host with the env that did.
+        treatment = "keep" if end is End.ABANDONED else self._faults.interrupted_episodes
+        if treatment == "drop":
+            self.recorder.drop(slots, end)
+            return
+        if treatment == "terminate":
+            failed = self.states[slots] == STEPPING
+            self.recorder.terminate(slots[failed], self._faults.penalty)
+            slots = slots[~failed]
+        self.recorder.end(slots, end)

@@ -1,0 +1,72 @@
+"""Sampling by steps or by episodes, with no learner."""
+
+import numpy as np
+
+from asyncrl.episodes.chunks import concatenate
+from asyncrl.episodes.episode import Episode
+from asyncrl.errors import ConfigError
+from asyncrl.runners.runner import IDLE, RESETTING, STEPPING, WAITING, Runner
+
+
+class Sampler:
+    """What `open_runner` gives. Make one call at a time."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+
+    async def sample(self, *, num_steps: int | None = None, num_episodes: int | None = None) -> list[Episode]:
+        """Return exactly `num_steps` steps, or exactly `num_episodes` ended episodes.
+
+        By steps, open episodes go on from the last call, and their new parts have the same `id`. By
+        episodes, open ones are abandoned first, and all that are started are finished, so that short
+        episodes are not favoured.
+        """
+        count = num_episodes if num_steps is None else num_steps
+        if (num_steps is None) == (num_episodes is None) or not isinstance(count, int) or count < 1:
+            raise ConfigError("sample() takes either num_steps or num_episodes, a whole number of 1 or more")
+        self._runner.pool.wake.set()
+        return await (self._episodes(count) if num_steps is None else self._steps(count))
+
+    async def _steps(self, count: int) -> list[Episode]:
+        runner = self._runner
+        while True:
+            await runner.wait()
+            runner.receive()
+            if runner.recorder.steps >= count:
+                return self._take(count)
+            allowance = max(0, count - runner.recorder.steps - runner.steps_in_flight)
+            runner.reset(runner.slots(IDLE))
+            await runner.act(runner.next_to_act(allowance))
+
+    async def _episodes(self, count: int) -> list[Episode]:
+        runner = self._runner
+        await self._abandon_open_episodes()
+        first_id, lockstep = runner.recorder.next_episode_id, runner.pool.spec.width > 1
+        while True:
+            started = runner.recorder.next_episode_id - first_id
+            open_ids = runner.recorder.episode_ids[runner.states >= WAITING]
+            if started >= count and (open_ids >= first_id + count).all():
+                return [
+                    episode for episode in self._take(runner.recorder.steps) if episode.id < first_id + count
+                ]
+            # The rest of a VectorEnv has to step along, in episodes that are not returned.
+            wanted = None if lockstep else max(0, count - started - len(runner.slots(RESETTING)))
+            runner.reset(runner.slots(IDLE)[:wanted])
+            await runner.act(runner.slots(WAITING))
+            await runner.wait()
+            runner.receive()
+
+    async def _abandon_open_episodes(self) -> None:
+        runner = self._runner
+        while True:
+            await runner.wait()
+            runner.receive()
+            if not np.isin(runner.states, (RESETTING, STEPPING)).any() or runner.pool.settled:
+                break
+            runner.pool.submit()
+        runner.abandon()
+        self._take(runner.recorder.steps)
+
+    def _take(self, steps: int) -> list[Episode]:
+        spec, parts = self._runner.pool.spec, list(self._runner.recorder.take(steps))
+        return concatenate(parts).episodes(spec.observation.nest, spec.action.nest) if parts else []

@@ -1,0 +1,39 @@
+"""Columns that grow as rows are written."""
+
+import numpy as np
+
+from asyncrl.episodes.chunks import Array, Columns
+
+
+class Table:
+    """Takes its columns' names, shapes and dtypes from the first rows that it is given."""
+
+    def __init__(self) -> None:
+        self.columns: Columns = {}
+        self._capacity = 0
+
+    def __getitem__(self, name: str) -> Array:
+        return self.columns[name]
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(column[0].nbytes for column in self.columns.values())
+
+    def write(self, rows: Array | slice, values: Columns, size: int) -> None:
+        """Set `rows`, all of which are below `size`."""
+        if size > self._capacity:
+            self._grow(self.columns or values, 2 * size)
+        for name, column in values.items():
+            self.columns[name][rows] = column
+
+    def keep(self, rows: Array) -> None:
+        """Move these rows, which are in order, to the top. The last few may never have been written."""
+        for column in self.columns.values():
+            written = rows[rows < self._capacity]
+            column[: len(written)] = column.take(written, 0)
+
+    def _grow(self, examples: Columns, capacity: int) -> None:
+        grown = {name: np.zeros((capacity, *like.shape[1:]), like.dtype) for name, like in examples.items()}
+        for name, column in self.columns.items():
+            grown[name][: len(column)] = column
+        self.columns, self._capacity = grown, capacity

@@ -1,0 +1,104 @@
+"""The training runners, each under a supervisor."""
+
+import traceback
+from collections.abc import Callable
+from functools import partial
+
+import anyio
+import torch
+
+from asyncrl.actors.channel import Channel
+from asyncrl.actors.latest import Latest
+from asyncrl.actors.supervisor import supervise
+from asyncrl.config import Config
+from asyncrl.envs.hosts.launcher import Launcher
+from asyncrl.envs.pool import EnvPool, open_pool
+from asyncrl.envs.roster import Roster
+from asyncrl.envs.spaces import EnvSpec
+from asyncrl.errors import AsyncRLError, ConfigError, EnvError
+from asyncrl.events import Event, RunnerRestart, RunWarning
+from asyncrl.policies.policy import Weights
+from asyncrl.runners.acting import open_actor
+from asyncrl.runners.feeding import feed
+from asyncrl.runners.pacing import Pacer
+from asyncrl.runners.runner import Runner, Scorekeeper
+from asyncrl.seeding import Stream
+
+_ATTEMPTS = 3
+
+
+class Crew:
+    """A runner that fails starts again, with new envs and the current weights, while the others go on."""
+
+    def __init__(
+        self,
+        config: Config,
+        launcher: Launcher,
+        device: torch.device,
+        pacer: Pacer,
+        score: Scorekeeper,
+        emit: Callable[[Event], None],
+    ) -> None:
+        self.spec: Latest[EnvSpec] = Latest()
+        """Known once the first env is built."""
+        self.weights: Latest[Weights] = Latest()
+        """The runners wait for the first weights, and then pick up each new version."""
+        lag_steps = (config.algorithm.max_policy_lag + 1) * config.algorithm.batch_steps
+        self.queue: Channel[bytes] = Channel(
+            steps=config.runners.queue_steps or lag_steps, size=config.runners.queue_mb * 1e6
+        )
+        self.pools: set[EnvPool] = set()
+        """One for each healthy runner."""
+        self._config, self._launcher, self._device = config, launcher, device
+        self._pacer, self._score, self._emit = pacer, score, emit
+        self._rosters = Roster.split(config.runners.num_envs, config.runners.num_env_runners, config.seed)
+        if config.deterministic:  # separate tasks would interleave their steps by timing
+            self._rosters = [Roster.join(self._rosters)]
+        self._at_work = len(self._rosters)
+
+    async def run(self) -> None:
+        """Runs until it is cancelled. Raises once no runner can go on."""
+        async with anyio.create_task_group() as group:
+            for roster in self._rosters:
+                group.start_soon(self._supervise, roster)
+
+    async def _supervise(self, roster: Roster) -> None:
+        worker_index = roster[0].worker_index
+
+        def on_restart(error: Exception) -> None:
+            roster.renew_all()
+            details = "".join(traceback.format_exception(error))
+            self._emit(RunnerRestart(worker_index=worker_index, message=repr(error), traceback=details))
+
+        try:
+            await supervise(
+                partial(self._run_one, roster),
+                progress=lambda: self._pacer.env_steps,
+                on_restart=on_restart,
+                fatal=AsyncRLError,
+                attempts=_ATTEMPTS,
+            )
+        except EnvError as error:
+            self._at_work -= 1
+            if not self._at_work or not self._config.faults.restart_envs:
+                raise
+            self._emit(RunWarning(message=f"the run goes on without runner {worker_index}, where {error}"))
+
+    async def _run_one(self, roster: Roster) -> None:
+        config = self._config
+        async with open_pool(config, roster, self._launcher, self._emit) as pool:
+            if difference := (self.spec.value or pool.spec).difference(pool.spec):
+                raise ConfigError(difference)
+            self.spec.publish(pool.spec)
+            weights, seed = await self.weights.get(), roster.seed_for(Stream.ACTING)
+            async with open_actor(pool.spec, config.model, weights, self._device, seed) as actor:
+                self.pools.add(pool)
+                try:
+                    await feed(
+                        Runner(config, roster, pool, actor, self._score),
+                        self.weights,
+                        self._pacer,
+                        self.queue,
+                    )
+                finally:
+                    self.pools.remove(pool)

@@ -1,0 +1,80 @@
+"""The run folder."""
+
+import fcntl
+import os
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+import msgspec
+
+from asyncrl.config import Config, dump_config
+from asyncrl.config.files import name_of
+from asyncrl.errors import ConfigError
+from asyncrl.events import FORMAT_VERSION, Event, Summary
+
+RUNS = Path("runs")
+
+
+class RunFolder:
+    """Every method blocks on the disk."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.logs = path / "logs"
+
+    def write_config(self, config: Config) -> None:
+        text = f"# asyncrl run folder, format {FORMAT_VERSION}\n{dump_config(config)}"
+        write_atomically(self.path / "config.toml", text.encode(errors="backslashreplace"))
+
+    def write_summary(self, summary: Summary) -> None:
+        write_atomically(
+            self.path / "summary.json", msgspec.json.format(msgspec.json.encode(summary)) + b"\n"
+        )
+
+    def append_events(self, events: Sequence[Event]) -> None:
+        with (self.path / "events.jsonl").open("a+b") as log:
+            # A killed run or a full disk may have left half a line.
+            torn = log.tell() > 0 and os.pread(log.fileno(), 1, log.tell() - 1) != b"\n"
+            log.write(b"\n" * torn + msgspec.json.Encoder().encode_lines(events))
+
+
+@contextmanager
+def open_run_folder(config: Config) -> Iterator[RunFolder]:
+    """Create the folder if need be, and keep other runs out of it. Raises `ConfigError` if that fails."""
+    try:
+        path = _new_folder(config) if config.run_dir is None else Path(config.run_dir).expanduser()
+        path.mkdir(parents=True, exist_ok=True)
+        lock = (path / ".lock").open("ab")
+    except OSError as error:
+        raise ConfigError(f"run_dir: cannot write to {error.filename}: {error.strerror}") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConfigError(f"run_dir: another run is using {path}") from None
+        (path / "summary.json").unlink(missing_ok=True)
+        yield RunFolder(path.absolute())
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_bytes(content)
+    partial.replace(path)
+
+
+def _new_folder(config: Config) -> Path:
+    env = re.sub(r"[^\w-]+", "", re.split(r"[:/.]", name_of(config.env))[-1])[:40] or "env"
+    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{env}"
+    RUNS.mkdir(exist_ok=True)
+    for attempt in count(1):
+        path = RUNS / (name if attempt == 1 else f"{name}-{attempt}")
+        try:
+            path.mkdir()
+        except FileExistsError:
+            continue
+        return path
+    raise AssertionError
