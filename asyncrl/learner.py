@@ -37,9 +37,10 @@ class Learner:
     ) -> None:
         """Call this in `thread`."""
         claim_thread(device, 1)
-        self.policy = policy = Policy(spec, config.model, derive_seed(config.seed, Stream.LEARNER, 0)).train()
+        self.policy = policy = Policy(spec, config.model, derive_seed(config.seed, Stream.LEARNER, 0))
         if policy.is_large and device.type == "cpu":  # the envs will mostly be waiting for it
             torch.set_num_threads(usable_cores())
+        policy.requires_grad_()
         policy.network.to(device)
         policy.distribution.to(device)
         self.algorithm = PPO(config, policy, device, derive_seed(config.seed, Stream.LEARNER, 1), warn)

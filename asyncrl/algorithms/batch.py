@@ -1,5 +1,6 @@
 """Chunks as the tensors that a loss reads."""
 
+import math
 from typing import Self
 
 import torch
@@ -50,3 +51,10 @@ class Batch(Struct):
 
 def select(columns: Tensors, rows: Tensor) -> Tensors:
     return {name: column.index_select(0, rows) for name, column in columns.items()}
+
+
+def split(columns: Tensors, most_rows: int) -> list[Tensors]:
+    """Views of all the rows, in as few parts as `most_rows` allows, of nearly equal size."""
+    parts = math.ceil(len(next(iter(columns.values()))) / most_rows)
+    pieces = (column.tensor_split(parts) for column in columns.values())
+    return [dict(zip(columns, part, strict=True)) for part in zip(*pieces, strict=True)]

@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable
 
 import torch
 from msgspec import Struct
-from torch import Tensor
 
 from asyncrl.actors.thread import check_cancelled
 from asyncrl.policies.encoders import Tensors
@@ -18,7 +17,7 @@ _one_capture_at_a_time = threading.Lock()
 class _Graph(Struct):
     graph: torch.cuda.CUDAGraph
     inputs: Tensors
-    output: Tensor
+    outputs: Tensors
 
 
 class GradientStep:
@@ -28,7 +27,7 @@ class GradientStep:
     gets its own graph. The calls that warm it up are real steps, so nothing is trained on twice.
     """
 
-    def __init__(self, step: Callable[[Tensors], Tensor], device: torch.device, warn: Callable[[str], None]):
+    def __init__(self, step: Callable[[Tensors], Tensors], device: torch.device, warn: Callable[[str], None]):
         self.capture = device.type == "cuda"
         self._step, self._warn = step, warn
         self._stream = torch.cuda.Stream(device) if self.capture else None  # type: ignore[no-untyped-call]
@@ -39,7 +38,7 @@ class GradientStep:
     def graphs(self) -> int:
         return len(self._graphs)
 
-    def __call__(self, batch: Tensors) -> Tensor:
+    def __call__(self, batch: Tensors) -> Tensors:
         check_cancelled()
         if not self.capture:
             return self._step(batch)
@@ -58,17 +57,17 @@ class GradientStep:
         for name, column in batch.items():
             recorded.inputs[name].copy_(column)
         recorded.graph.replay()
-        return recorded.output.clone()
+        return {name: output.clone() for name, output in recorded.outputs.items()}
 
-    def _warm_up(self, batch: Tensors) -> Tensor:
-        """Run on the stream that will capture, so that libraries set up their workspaces for it beforehand."""
+    def _warm_up(self, batch: Tensors) -> Tensors:
+        """Run on the stream that will capture, so that libraries set up their workspaces for it."""
         assert self._stream is not None
         current = torch.cuda.current_stream()
         self._stream.wait_stream(current)
         with torch.cuda.stream(self._stream):
-            output = self._step(batch)
+            outputs = self._step(batch)
         current.wait_stream(self._stream)
-        return output
+        return outputs
 
     def _record(self, batch: Tensors) -> _Graph:
         inputs = {name: column.clone() for name, column in batch.items()}
@@ -80,5 +79,5 @@ class GradientStep:
             torch.cuda.stream(torch.cuda.current_stream()),
             torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"),
         ):
-            output = self._step(inputs)
-        return _Graph(graph, inputs, output)
+            outputs = self._step(inputs)
+        return _Graph(graph, inputs, outputs)

@@ -31,10 +31,11 @@ class Optimizer:
             parameter.data, parameter.grad = weights.view_as(parameter), gradient.view_as(parameter)
 
     def minimize(self, loss: Tensor) -> Tensor:
-        """Take one step. Return the gradient's length before clipping, which is not finite if it was skipped."""
+        """Take one step. Return the gradient's length before clipping: not finite if it was skipped."""
         self._gradient.zero_()
         loss.backward()  # type: ignore[no-untyped-call]
         norm: Tensor = torch.linalg.vector_norm(self._gradient)
+        scale = (norm / self._max_grad_norm).clamp_(min=1)
         adam(
             [self._weights],
             [self._gradient],
@@ -44,8 +45,8 @@ class Optimizer:
             [self.steps],
             fused=True,
             capturable=self._weights.is_cuda,
-            grad_scale=(norm / self._max_grad_norm).clamp_(min=1),
-            found_inf=(norm - norm).isnan().float(),
+            grad_scale=scale,
+            found_inf=(scale - scale).nan_to_num_(1),
             amsgrad=False,
             beta1=0.9,
             beta2=0.999,

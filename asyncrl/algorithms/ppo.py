@@ -6,7 +6,6 @@ the learner's when the update begins, and each step is weighted by how much like
 take its action than the one that did. With no lag the weight is 1, and this is plain PPO.
 """
 
-import math
 from collections.abc import Callable
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from asyncrl.actors.thread import check_cancelled
-from asyncrl.algorithms.batch import Batch, select
+from asyncrl.algorithms.batch import Batch, select, split
 from asyncrl.algorithms.devices import send
 from asyncrl.algorithms.estimators import gae
 from asyncrl.algorithms.graphs import GradientStep
@@ -25,8 +24,7 @@ from asyncrl.policies.encoders import Tensors
 from asyncrl.policies.policy import Policy
 
 _LARGEST_LAG_WEIGHT = 4.0
-_LARGE_NET_ROWS = 512
-_STEP_METRICS = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction", "grad_norm")
+_ROWS_AT_ONCE = 1024
 
 
 class PPO:
@@ -43,92 +41,93 @@ class PPO:
         self.optimizer = Optimizer(policy.parameters(), settings.max_grad_norm)
         self.gradient_step = GradientStep(self._gradient_step, device, warn)
 
-        # Scheduled values live in tensors, so that a captured step sees them change.
-        self._clip, self._entropy_coef = torch.zeros((), device=device), torch.zeros((), device=device)
-        learning_rate = annealed(settings.learning_rate, config.stop.env_steps if settings.anneal else None)
-        self._schedules = [
-            (self.optimizer.learning_rate, learning_rate),
-            (self._clip, settings.clip),
-            (self._entropy_coef, settings.entropy_coef),
-        ]
+        self._learning_rate = annealed(
+            settings.learning_rate, config.stop.env_steps if settings.anneal else None
+        )
+        self._entropy_schedule = settings.entropy_coef
+        self._entropy_coef = torch.zeros(
+            (), device=device
+        )  # a tensor, so that a captured step sees it change
 
-    def update(self, batch: Batch, env_steps: int) -> dict[str, Tensor]:
-        """Train on each step of the batch once an epoch. `env_steps` were trained on before it."""
-        for tensor, schedule in self._schedules:
-            tensor.fill_(value_at(schedule, env_steps))
-        steps, explained_variance = self.prepare(batch)
+    def update(self, batch: Batch, env_steps: int) -> Tensors:
+        """Train on each step of the batch once an epoch, and return metrics. `env_steps` came before it."""
+        self.optimizer.learning_rate.fill_(value_at(self._learning_rate, env_steps))
+        self._entropy_coef.fill_(value_at(self._entropy_schedule, env_steps))
+        clip = value_at(self._settings.clip, env_steps)
+        steps, metrics = self.prepare(batch, clip)
 
-        count = len(batch.rows)
-        results = []
         for _ in range(self._epochs):
-            order = send(torch.randperm(count, generator=self._shuffler), self._device)
-            for chosen in order.tensor_split(math.ceil(count / self._minibatch_size)):
-                inputs = select(batch.inputs, batch.rows.index_select(0, chosen))
-                results.append(self.gradient_step(inputs | select(steps, chosen)))
+            order = send(torch.randperm(len(batch.rows), generator=self._shuffler), self._device)
+            shuffled = select(batch.inputs, batch.rows[order]) | select(steps, order)
+            results = [self.gradient_step(minibatch) for minibatch in split(shuffled, self._minibatch_size)]
 
-        metrics = dict(zip(_STEP_METRICS, torch.stack(results).mean(0), strict=True))
+        ratios = torch.cat([result.pop("ratios") for result in results])
         return metrics | {
-            "explained_variance": explained_variance,
+            **{name: torch.stack([result[name] for result in results]).mean() for name in results[0]},
+            "approx_kl": (ratios - 1 - ratios.log()).mean(),
+            "clip_fraction": ((ratios - 1).abs() > clip).float().mean(),
             "learning_rate": self.optimizer.learning_rate,
         }
 
     @torch.no_grad()
-    def prepare(self, batch: Batch) -> tuple[Tensors, Tensor]:
-        """What the loss needs for each step, and how much of the returns' variance the values explain."""
-        settings, critic = self._settings, self._policy.network.critic
+    def prepare(self, batch: Batch, clip: float) -> tuple[Tensors, Tensors]:
+        """What the loss needs for each step, and the metrics of the policy before the update."""
+        distribution, critic = self._policy.distribution, self._policy.network.critic
         outputs, critic_outputs = self._forward_all(batch.inputs)
-        values = critic.values(critic_outputs)
+        outputs, values = distribution.masked(outputs[batch.rows], batch.masks), critic.values(critic_outputs)
         advantages = gae(
             rewards=batch.rewards,
-            discounts=(~batch.is_terminal).double() * settings.gamma,
+            discounts=(~batch.is_terminal).double() * self._settings.gamma,
             values=values[batch.rows],
             next_values=values[batch.rows + 1],
             is_last=batch.is_last,
-            gae_lambda=settings.gae_lambda,
+            gae_lambda=self._settings.gae_lambda,
         )
         returns = advantages + values[batch.rows]
         spread = advantages.std(correction=0)
 
-        proximal, _ = self._policy.distribution.evaluate(outputs[batch.rows], batch.masks, batch.samples)
+        proximal = distribution.log_prob(outputs, batch.samples)
         lag_weights = (proximal - batch.behaviour_log_probs).exp().clamp(max=_LARGEST_LAG_WEIGHT)
+        advantages = ((advantages - advantages.mean()) / (spread + 1e-8)).float() * lag_weights
         steps = batch.samples | {
             "proximal_log_probs": proximal,
-            "advantages": ((advantages - advantages.mean()) / (spread + 1e-8)).float() * lag_weights,
+            "advantages": advantages,
+            # min(ratio * A, clamp(ratio, 1 - clip, 1 + clip) * A) is ratio * A, capped at this.
+            "largest_gains": advantages + clip * advantages.abs(),
             "value_targets": critic.targets(returns),
         }
         if batch.masks is not None:
             steps["masks"] = batch.masks
-        return steps, 1 - spread.square() / returns.var(correction=0)
+        explained_variance = 1 - spread.square() / returns.var(correction=0)
+        return steps, {
+            "entropy": distribution.entropy(outputs).mean(),
+            "explained_variance": explained_variance,
+        }
 
     def _forward_all(self, inputs: Tensors) -> tuple[Tensor, Tensor]:
-        """A large net takes the observations in pieces, which bounds the memory."""
-        rows = len(next(iter(inputs.values())))
-        piece = max(self._minibatch_size, _LARGE_NET_ROWS) if self._policy.is_large else rows
         pieces = []
-        for start in range(0, rows, piece):
+        for piece in split(inputs, max(self._minibatch_size, _ROWS_AT_ONCE)):
             check_cancelled()
-            pieces.append(
-                self._policy.network.with_critic({k: v[start : start + piece] for k, v in inputs.items()})
-            )
+            pieces.append(self._policy.network.with_critic(piece))
         outputs, critic_outputs = zip(*pieces, strict=True)
         return torch.cat(outputs), torch.cat(critic_outputs)
 
-    def _gradient_step(self, minibatch: Tensors) -> Tensor:
+    def _gradient_step(self, minibatch: Tensors) -> Tensors:
+        distribution = self._policy.distribution
         outputs, critic_outputs = self._policy.network.with_critic(minibatch)
-        log_probs, entropies = self._policy.distribution.evaluate(outputs, minibatch.get("masks"), minibatch)
+        outputs = distribution.masked(outputs, minibatch.get("masks"))
 
-        log_ratios = log_probs - minibatch["proximal_log_probs"]
-        ratios, advantages = log_ratios.exp(), minibatch["advantages"]
-        clipped = ratios.detach().clamp(1 - self._clip, 1 + self._clip)
-        policy_loss = (
-            -torch.where(clipped * advantages < ratios * advantages, clipped, ratios).mul(advantages).mean()
-        )
+        ratios = (distribution.log_prob(outputs, minibatch) - minibatch["proximal_log_probs"]).exp()
+        policy_loss = -(ratios * minibatch["advantages"]).clamp(max=minibatch["largest_gains"]).mean()
         value_loss = mse_loss(critic_outputs, minibatch["value_targets"])
-        entropy = entropies.mean()
+        loss = torch.add(policy_loss, value_loss, alpha=self._settings.value_coef)
+        if self._entropy_schedule != 0:
+            loss = loss - self._entropy_coef * distribution.entropy(outputs).mean()
 
-        loss = policy_loss + self._settings.value_coef * value_loss - self._entropy_coef * entropy
         grad_norm = self.optimizer.minimize(loss)
-        with torch.no_grad():
-            approx_kl = (ratios - 1 - log_ratios).mean()
-            clip_fraction = (clipped != ratios).float().mean()
-            return torch.stack([policy_loss, value_loss, entropy, approx_kl, clip_fraction, grad_norm])
+        return {
+            "policy_loss": policy_loss.detach(),
+            "value_loss": value_loss.detach(),
+            "grad_norm": grad_norm,
+            "ratios": ratios.detach(),
+        }

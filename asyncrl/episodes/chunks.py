@@ -1,7 +1,7 @@
 """Parts of many episodes, stored end to end in columns."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from msgspec import Struct
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from asyncrl.episodes.episode import END_BY_CODE, End, Episode
 
+S = TypeVar("S", bound=Struct)
 Array = NDArray[Any]
 Columns = dict[str, Array]
 """One array for each leaf of a space, by the leaf's name, with the same number of rows in each."""
@@ -101,12 +102,12 @@ def take(columns: Columns, rows: Array | slice) -> Columns:
     return {name: column.take(rows, 0) for name, column in columns.items()}
 
 
-def concatenate(parts: Sequence[Chunks]) -> Chunks:
-    """All the chunks of `parts`, in order, in new arrays."""
+def concatenate(parts: Sequence[S]) -> S:
+    """Join Structs of arrays and columns, such as `Chunks`, end to end, in new arrays."""
 
     def join(fields: Sequence[Any]) -> Any:
         if isinstance(fields[0], dict):
             return {name: np.concatenate([field[name] for field in fields]) for name in fields[0]}
         return np.concatenate(fields)
 
-    return Chunks(*map(join, zip(*map(astuple, parts), strict=True)))
+    return type(parts[0])(*map(join, zip(*map(astuple, parts), strict=True)))

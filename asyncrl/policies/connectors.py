@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from asyncrl.envs.spaces import BoxLeaf, ChoiceLeaf, ImageLeaf, Leaf
+from asyncrl.envs.spaces import BoxLeaf, ChoiceLeaf, ImageLeaf
 from asyncrl.episodes.chunks import Chunks
 from asyncrl.policies.encoders import Tensors
 from asyncrl.policies.moments import RunningMoments
@@ -34,17 +34,17 @@ class Connector(nn.Module):
 class Pipeline(Connector):
     def __init__(self, connectors: Iterable[Connector]) -> None:
         super().__init__()
-        self.connectors = nn.ModuleList(connectors)
+        self._connectors = list(connectors)
+        self.connectors = nn.ModuleList(self._connectors)
 
     def forward(self, columns: Tensors) -> Tensors:
         changed: Tensors = {}
-        for connector in self.connectors:
-            changed |= connector(columns | changed)
+        for connector in self._connectors:
+            changed |= connector.forward(columns | changed)
         return changed
 
     def learn(self, chunks: Chunks) -> None:
-        for connector in self.connectors:
-            assert isinstance(connector, Connector)
+        for connector in self._connectors:
             connector.learn(chunks)
 
 
@@ -91,8 +91,9 @@ class ScaleBox(Connector):
         centre = np.where(bounded, centre, centre.clip(low, high))
         # Whole numbers each get an equal share of the range, the two at its ends included.
         radius = np.where(bounded, high - centre + (0 if self._dtype.is_floating_point else 0.5), 1)
+        working = torch.float32 if self._dtype is torch.float32 else torch.float64
         for name, values in {"centre": centre, "radius": radius, "low": low, "high": high}.items():
-            self.register_buffer(name, torch.from_numpy(values), persistent=False)
+            self.register_buffer(name, torch.from_numpy(values).to(working), persistent=False)
 
     def forward(self, columns: Tensors) -> Tensors:
         actions = torch.addcmul(self.centre, columns[self._leaf.name], self.radius).clamp_(
@@ -100,24 +101,23 @@ class ScaleBox(Connector):
         )
         if not self._dtype.is_floating_point:
             actions = actions.round_()
-        return {self._leaf.name: _shaped(actions, self._leaf).to(self._dtype)}
+        if len(self._leaf.shape) != 1:
+            actions = actions.reshape(actions.shape[0], *self._leaf.shape)
+        return {self._leaf.name: actions if actions.dtype is self._dtype else actions.to(self._dtype)}
 
 
 class OffsetChoices(Connector):
-    """Policy to env: counts each choice from its space's `start`."""
+    """Policy to env: counts each choice from its space's `start`, in its space's dtype."""
 
     starts: Tensor
 
     def __init__(self, leaf: ChoiceLeaf) -> None:
         super().__init__()
         self._leaf, self._dtype = leaf, getattr(torch, leaf.dtype)
-        self.register_buffer("starts", torch.tensor(leaf.starts), persistent=False)
+        self.register_buffer("starts", torch.tensor(leaf.starts).reshape(leaf.shape), persistent=False)
 
     def forward(self, columns: Tensors) -> Tensors:
-        choices = columns[self._leaf.name]
-        if any(self._leaf.starts):
-            choices = choices + self.starts
-        return {self._leaf.name: _shaped(choices, self._leaf).to(self._dtype)}
+        return {self._leaf.name: (columns[self._leaf.name] + self.starts).to(self._dtype)}
 
 
 class ClipRewards(Connector):
@@ -125,7 +125,3 @@ class ClipRewards(Connector):
 
     def forward(self, columns: Tensors) -> Tensors:
         return {REWARD: columns[REWARD].clamp(-1, 1)}
-
-
-def _shaped(flat: Tensor, leaf: Leaf) -> Tensor:
-    return flat if len(leaf.shape) == 1 else flat.reshape(flat.shape[0], *leaf.shape)

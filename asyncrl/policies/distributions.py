@@ -1,6 +1,7 @@
-"""Action distributions. `torch.distributions` would triple the cost of acting with a small net.
+"""Action distributions, over the network's `outputs` for a batch of B.
 
-Each takes the network's `outputs` for a batch of B. Samples are (B, n), and the rest is (B,).
+Drawing is done on arrays, since it happens on every tick, where each torch call costs a hand-over of
+the GIL. Log-probabilities are worked out only here, in torch, and for many ticks at a time.
 """
 
 import math
@@ -9,8 +10,10 @@ from itertools import accumulate
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
 from asyncrl.envs.spaces import BoxLeaf, ChoiceLeaf, Space
+from asyncrl.episodes.chunks import Array, Columns
 from asyncrl.policies.encoders import Tensors
 
 _FORBIDDEN = -1e9  # finite, so that 0 * log(0) is 0
@@ -18,7 +21,10 @@ _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class Gaussian(nn.Module):
-    """Independent normals, whose deviations are learned but do not depend on the observation."""
+    """Independent normals, with learned deviations that do not depend on the observation.
+
+    Samples are (B, size).
+    """
 
     def __init__(self, leaf: BoxLeaf) -> None:
         super().__init__()
@@ -28,68 +34,74 @@ class Gaussian(nn.Module):
     def mode(self, mean: Tensor) -> Tensor:
         return mean
 
-    def sample(self, mean: Tensor, random: np.random.Generator) -> tuple[Tensor, Tensor]:
-        noise = torch.from_numpy(random.standard_normal(mean.shape, np.float32))
-        return torch.addcmul(mean, noise, self.log_std.exp()), self._log_density(noise)
+    def sample(self, mean: Tensor, random: np.random.Generator) -> Array:
+        samples: Array = mean.numpy() + np.exp(self.log_std.numpy()) * random.standard_normal(mean.shape, "f")
+        return samples
 
-    def evaluate(self, mean: Tensor, samples: Tensor) -> tuple[Tensor, Tensor]:
-        entropy = self.log_std.sum() + self.size * (0.5 + _LOG_SQRT_2PI)
-        return self._log_density((samples - mean) / self.log_std.exp()), entropy.expand(len(mean))
+    def log_prob(self, mean: Tensor, samples: Tensor) -> Tensor:
+        noise = (samples - mean) / self.log_std.exp()
+        return torch.addcmul(-_LOG_SQRT_2PI - self.log_std, noise, noise, value=-0.5).sum(1)
 
-    def _log_density(self, noise: Tensor) -> Tensor:
-        return torch.addcmul(self.log_std + _LOG_SQRT_2PI, noise, noise, value=0.5).sum(1).neg()
+    def entropy(self, mean: Tensor) -> Tensor:
+        return (self.log_std + (0.5 + _LOG_SQRT_2PI)).sum().expand(len(mean))
 
 
 class Categorical(nn.Module):
-    """Independent choices. They are padded to one length, so that many cost no more calls than one."""
+    """Independent choices, padded to one length so that many take no more calls than one.
+
+    Samples are (B, *leaf.shape), and count from 0.
+    """
 
     layout: Tensor
     padding: Tensor
 
     def __init__(self, leaf: ChoiceLeaf) -> None:
         super().__init__()
-        self.size, self._shape = sum(leaf.sizes), (len(leaf.sizes), max(leaf.sizes))
+        self.size, self._shape = sum(leaf.sizes), (*leaf.shape, max(leaf.sizes))
         self._ragged = len(set(leaf.sizes)) > 1
         real = torch.arange(max(leaf.sizes)) < torch.tensor(leaf.sizes)[:, None]
         self.register_buffer("layout", real.flatten().cumsum(0) - 1, persistent=False)
         self.register_buffer("padding", ~real.flatten(), persistent=False)
 
     def mode(self, logits: Tensor) -> Tensor:
-        return self._by_choice(logits).argmax(2)
+        return self._by_choice(logits).argmax(-1)
 
-    def sample(self, logits: Tensor, random: np.random.Generator) -> tuple[Tensor, Tensor]:
-        log_probs = self._by_choice(logits).log_softmax(2)
-        samples = (log_probs + torch.from_numpy(random.gumbel(size=log_probs.shape))).argmax(2)
-        return samples, self._log_prob(log_probs, samples)
+    def sample(self, logits: Tensor, random: np.random.Generator) -> Array:
+        scores = self._by_choice(logits).numpy()
+        samples: Array = (scores + random.gumbel(size=scores.shape)).argmax(-1)
+        return samples
 
-    def evaluate(self, logits: Tensor, samples: Tensor) -> tuple[Tensor, Tensor]:
-        log_probs = self._by_choice(logits).log_softmax(2)
-        return self._log_prob(log_probs, samples), (log_probs.exp() * log_probs).sum((1, 2)).neg()
+    def log_prob(self, logits: Tensor, samples: Tensor) -> Tensor:
+        if samples.ndim == 1:
+            return -cross_entropy(logits, samples, reduction="none")
+        return (
+            -cross_entropy(self._by_choice(logits).movedim(-1, 1), samples, reduction="none")
+            .flatten(1)
+            .sum(1)
+        )
+
+    def entropy(self, logits: Tensor) -> Tensor:
+        log_probs = self._by_choice(logits).log_softmax(-1)
+        return -(log_probs.exp() * log_probs).flatten(1).sum(1)
 
     def _by_choice(self, logits: Tensor) -> Tensor:
         if self._ragged:
-            logits = logits.index_select(1, self.layout).masked_fill(self.padding, _FORBIDDEN)
-        return logits.unflatten(1, self._shape)
-
-    @staticmethod
-    def _log_prob(log_probs: Tensor, samples: Tensor) -> Tensor:
-        return log_probs.gather(2, samples.unsqueeze(2)).sum((1, 2))
+            logits = logits.index_select(1, self.layout).masked_fill(self.padding, 2 * _FORBIDDEN)
+        return logits if len(self._shape) == 1 else logits.unflatten(1, self._shape)
 
 
 class ActionDistribution(nn.Module):
-    """One distribution for each leaf of an action space, independent given the observation.
-
-    `masks` is (B, mask_size), or None where every action is allowed.
-    """
+    """One distribution for each leaf of an action space, independent given the observation."""
 
     def __init__(self, space: Space) -> None:
         super().__init__()
-        self._parts = {
-            leaf.name: Gaussian(leaf) if isinstance(leaf, BoxLeaf) else Categorical(leaf)  # type: ignore[arg-type]
+        self._names = [leaf.name for leaf in space.leaves]
+        self._parts = [
+            Gaussian(leaf) if isinstance(leaf, BoxLeaf) else Categorical(leaf)  # type: ignore[arg-type]
             for leaf in space.leaves
-        }
-        self.parts = nn.ModuleList(self._parts.values())
-        self._sizes = [part.size for part in self._parts.values()]
+        ]
+        self.parts = nn.ModuleList(self._parts)
+        self._sizes = [part.size for part in self._parts]
         self.size = sum(self._sizes)
         stops = accumulate(sum(leaf.sizes) for leaf in space.choices)
         self._mask_columns = {
@@ -97,37 +109,35 @@ class ActionDistribution(nn.Module):
             for leaf, stop in zip(space.choices, stops, strict=True)
         }
 
-    def mode(self, outputs: Tensor, masks: Tensor | None) -> Tensors:
-        """The most likely action."""
-        return {name: self._parts[name].mode(part) for name, part in self._split(outputs, masks).items()}
-
-    def sample(
-        self, outputs: Tensor, masks: Tensor | None, random: np.random.Generator
-    ) -> tuple[Tensors, Tensor]:
-        """A random action and its log-probability. The tensors must be on the CPU."""
-        drawn = {
-            name: self._parts[name].sample(part, random) for name, part in self._split(outputs, masks).items()
-        }
-        return {name: pair[0] for name, pair in drawn.items()}, _total([pair[1] for pair in drawn.values()])
-
-    def evaluate(self, outputs: Tensor, masks: Tensor | None, samples: Tensors) -> tuple[Tensor, Tensor]:
-        """The log-probability of `samples`, and the entropy."""
-        pairs = [
-            self._parts[name].evaluate(part, samples[name])
-            for name, part in self._split(outputs, masks).items()
+    def masked(self, outputs: Tensor, masks: Tensor | None) -> Tensor:
+        """Rule out the choices that `masks`, which is (B, mask_size), forbids. None allows all."""
+        if masks is None:
+            return outputs
+        pieces = [
+            torch.where(masks[:, self._mask_columns[name]], piece, _FORBIDDEN)
+            if name in self._mask_columns
+            else piece
+            for name, _, piece in self._split(outputs)
         ]
-        return _total([pair[0] for pair in pairs]), _total([pair[1] for pair in pairs])
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
 
-    def _split(self, outputs: Tensor, masks: Tensor | None) -> Tensors:
-        parts = dict(
-            zip(
-                self._parts, outputs.split(self._sizes, 1) if len(self._sizes) > 1 else [outputs], strict=True
-            )
-        )
-        if masks is not None:
-            for name, columns in self._mask_columns.items():
-                parts[name] = torch.where(masks[:, columns], parts[name], _FORBIDDEN)
-        return parts
+    def mode(self, outputs: Tensor) -> Tensors:
+        """The most likely action."""
+        return {name: part.mode(piece) for name, part, piece in self._split(outputs)}
+
+    def sample(self, outputs: Tensor, random: np.random.Generator) -> Columns:
+        """A random action. This needs a policy that is on the CPU and has no gradients."""
+        return {name: part.sample(piece, random) for name, part, piece in self._split(outputs)}
+
+    def log_prob(self, outputs: Tensor, samples: Tensors) -> Tensor:
+        return _total([part.log_prob(piece, samples[name]) for name, part, piece in self._split(outputs)])
+
+    def entropy(self, outputs: Tensor) -> Tensor:
+        return _total([part.entropy(piece) for _, part, piece in self._split(outputs)])
+
+    def _split(self, outputs: Tensor) -> "zip[tuple[str, Gaussian | Categorical, Tensor]]":
+        pieces = outputs.split_with_sizes(self._sizes, 1) if len(self._sizes) > 1 else (outputs,)
+        return zip(self._names, self._parts, pieces, strict=True)
 
 
 def _total(terms: list[Tensor]) -> Tensor:

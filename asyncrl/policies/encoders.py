@@ -25,7 +25,8 @@ class Flat(nn.Module):
         self.size = leaf.size
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x if x.ndim == 2 else x.reshape(x.shape[0], self.size)).float()
+        x = x if x.ndim == 2 else x.reshape(x.shape[0], self.size)
+        return x if x.dtype is torch.float32 else x.float()
 
 
 class OneHot(nn.Module):
@@ -83,7 +84,7 @@ class Encoder(nn.Module):
         self.size = sum(part.size for part in parts)
 
     def forward(self, inputs: Tensors) -> Tensor:
-        features = [part(inputs[name]) for name, part in zip(self._names, self.parts, strict=True)]
+        features = [part.forward(inputs[name]) for name, part in zip(self._names, self.parts, strict=True)]
         return features[0] if len(features) == 1 else torch.cat(features, 1)
 
 

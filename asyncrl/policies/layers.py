@@ -6,9 +6,11 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import elu, silu
 
 HIDDEN_GAIN = math.sqrt(2)
 _MANY_ELEMENTS = 4096
+_MINUS_ONE = torch.tensor(-1.0)
 
 
 class Linear(nn.Linear):
@@ -38,27 +40,31 @@ def initialize(network: nn.Module, generator: torch.Generator) -> None:
             nn.init.zeros_(layer.bias)
 
 
-class Tanh(nn.Module):
-    """tanh, by way of sigmoid while training on a CPU, where torch's own can be ten times slower."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.training and x.is_cpu and x.numel() >= _MANY_ELEMENTS:
-            half = (x + x).sigmoid_()
-            return (half + half).sub_(1)
-        return x.tanh()
+def tanh(x: Tensor) -> Tensor:
+    """In place where it can be. A large batch on a CPU goes by way of sigmoid, which can be ten times faster."""
+    if x.is_cpu and not torch.compiler.is_exporting() and x.numel() >= _MANY_ELEMENTS:
+        return torch.add(_MINUS_ONE, x.add_(x).sigmoid_(), alpha=2)
+    return x.tanh_()
 
 
-ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
-    "tanh": Tanh,
-    "relu": nn.ReLU,
-    "elu": nn.ELU,
-    "silu": nn.SiLU,
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "tanh": tanh,
+    "relu": torch.relu_,
+    "elu": elu,
+    "silu": silu,
 }
 
 
-def mlp(
-    inputs: int, hidden: Sequence[int], outputs: int, activation: str, output_gain: float
-) -> nn.Sequential:
-    widths = [inputs, *hidden]
-    layers = [layer for pair in pairwise(widths) for layer in (Linear(*pair), ACTIVATIONS[activation]())]
-    return nn.Sequential(*layers, Linear(widths[-1], outputs, output_gain))
+class Mlp(nn.Module):
+    def __init__(self, inputs: int, hidden: Sequence[int], outputs: int, activation: str, output_gain: float):
+        super().__init__()
+        widths = [inputs, *hidden]
+        self.hidden = nn.ModuleList(Linear(*pair) for pair in pairwise(widths))
+        self.output = Linear(widths[-1], outputs, output_gain)
+        self._activation = ACTIVATIONS[activation]
+
+    def forward(self, x: Tensor) -> Tensor:
+        # For a small net, calling each layer as a module would cost as much as its arithmetic.
+        for layer in self.hidden:
+            x = self._activation(layer.forward(x))
+        return self.output.forward(x)

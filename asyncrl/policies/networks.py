@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from asyncrl.config import Model
 from asyncrl.envs.spaces import EnvSpec, ImageLeaf
 from asyncrl.policies.encoders import Encoder, Tensors
-from asyncrl.policies.layers import mlp
+from asyncrl.policies.layers import Mlp
 from asyncrl.policies.moments import RunningMoments
 
 _DEFAULT_HIDDEN = (64, 64)
@@ -28,26 +28,26 @@ class Critic(nn.Module):
 
     def __init__(self, inputs: int, hidden: tuple[int, ...], activation: str) -> None:
         super().__init__()
-        self.layers = mlp(inputs, hidden, 1, activation, output_gain=1.0)
+        self.layers = Mlp(inputs, hidden, 1, activation, output_gain=1.0)
         self.returns = RunningMoments((), memory=_RETURN_MEMORY_BATCHES)
 
     def forward(self, features: Tensor) -> Tensor:
-        outputs: Tensor = self.layers(features)
-        return outputs.squeeze(1)
+        """Outputs of shape (B, 1)."""
+        return self.layers.forward(features)
 
     def values(self, outputs: Tensor) -> Tensor:
         """Outputs as values in the env's units, in float64."""
-        return outputs.double() * self._deviation + self.returns.mean
+        return outputs.squeeze(1).double() * self._deviation + self.returns.mean
 
     @torch.no_grad()
     def targets(self, returns: Tensor) -> Tensor:
         """Adapt the units to these returns, and express the returns in them."""
         mean, deviation = self.returns.mean.clone(), self._deviation
         self.returns.update(returns)
-        weight, bias = self.layers[-1].parameters()
+        weight, bias = self.layers.output.parameters()
         weight.mul_(deviation / self._deviation)
         bias.copy_((bias.double() * deviation + mean - self.returns.mean) / self._deviation)
-        return ((returns - self.returns.mean) / self._deviation).float()
+        return ((returns - self.returns.mean) / self._deviation).float().unsqueeze(1)
 
     @property
     def _deviation(self) -> Tensor:
@@ -61,14 +61,13 @@ class ActorCritic(nn.Module):
         super().__init__()
         hidden = hidden_widths(model, spec)
         self.encoder = Encoder(spec.observation)
-        self.actor = mlp(self.encoder.size, hidden, outputs, model.activation, output_gain=0.01)
+        self.actor = Mlp(self.encoder.size, hidden, outputs, model.activation, output_gain=0.01)
         self.critic = Critic(self.encoder.size, hidden, model.activation)
 
     def forward(self, inputs: Tensors) -> Tensor:
         """The outputs that the action distribution takes."""
-        outputs: Tensor = self.actor(self.encoder(inputs))
-        return outputs
+        return self.actor.forward(self.encoder.forward(inputs))
 
     def with_critic(self, inputs: Tensors) -> tuple[Tensor, Tensor]:
-        features = self.encoder(inputs)
-        return self.actor(features), self.critic(features)
+        features = self.encoder.forward(inputs)
+        return self.actor.forward(features), self.critic.forward(features)

@@ -11,7 +11,7 @@ from asyncrl.config import Model
 from asyncrl.envs.checks import MASK_KEY, BadData, ValueCheck, find_mask, flat_mask, leaf_value
 from asyncrl.envs.spaces import BoxLeaf, ChoiceLeaf, EnvSpec, ImageLeaf, Leaf
 from asyncrl.episodes.chunks import Array, Columns
-from asyncrl.policies.connectors import Normalize, OffsetChoices, Pipeline, ScaleBox
+from asyncrl.policies.connectors import Connector, Normalize, OffsetChoices, Pipeline, ScaleBox
 from asyncrl.policies.distributions import ActionDistribution
 from asyncrl.policies.encoders import Tensors
 from asyncrl.policies.layers import initialize
@@ -43,14 +43,11 @@ class Policy(nn.Module):
         self.from_env = Pipeline(Normalize(leaf) for leaf in normalized)  # type: ignore[arg-type]
         self.distribution = ActionDistribution(spec.action)
         self.network = ActorCritic(spec, model, self.distribution.size)
-        self.to_env = Pipeline(
-            OffsetChoices(leaf) if isinstance(leaf, ChoiceLeaf) else ScaleBox(leaf)  # type: ignore[arg-type]
-            for leaf in spec.action.leaves
-        )
+        self.to_env = Pipeline(filter(None, map(_connector_to_env, spec.action.leaves)))
         self.version = 0
         """The number of updates behind these weights."""
         self._check, self._random = ValueCheck(spec), np.random.default_rng()
-        self.eval()
+        self.requires_grad_(False)
         if isinstance(weights, Weights):
             self.load(weights)
         else:
@@ -76,10 +73,9 @@ class Policy(nn.Module):
 
     def forward(self, observations: Tensors, masks: Tensor | None = None) -> Tensors:
         """The most likely actions for a batch of raw observations."""
-        actions: Tensors = self.to_env(self.distribution.mode(self._outputs(observations), masks))
-        return actions
+        samples = self.distribution.mode(self._outputs(observations, masks))
+        return samples | self.to_env.forward(samples)
 
-    @torch.inference_mode()
     def act(self, observation: Any, info: Any = None, *, greedy: bool = True) -> Any:
         """The action for one observation, ready for `env.step`.
 
@@ -96,15 +92,18 @@ class Policy(nn.Module):
         for problem in self._check.problems(columns, np.zeros(1), masks, np.ones(1, bool)).values():
             raise BadData(problem)
         if greedy:
-            actions = self(to_tensors(columns), mask_tensor(masks))
+            actions = to_arrays(self.forward(to_tensors(columns), mask_tensor(masks)))
         else:
-            outputs = self._outputs(to_tensors(columns))
-            actions = self.to_env(self.distribution.sample(outputs, mask_tensor(masks), self._random)[0])
-        return spec.action.nest({name: column[0] for name, column in to_arrays(actions).items()})
+            outputs = self._outputs(to_tensors(columns), mask_tensor(masks))
+            actions = self.actions_from(self.distribution.sample(outputs, self._random))
+        return spec.action.nest({name: column[0] for name, column in actions.items()})
 
-    def _outputs(self, observations: Tensors) -> Tensor:
-        outputs: Tensor = self.network(observations | self.from_env(observations))
-        return outputs
+    def actions_from(self, samples: Columns) -> Columns:
+        return samples | to_arrays(self.to_env.forward(to_tensors(samples)))
+
+    def _outputs(self, observations: Tensors, masks: Tensor | None) -> Tensor:
+        inputs = observations | self.from_env.forward(observations)
+        return self.distribution.masked(self.network.forward(inputs), masks)
 
 
 def to_tensors(columns: Columns) -> Tensors:
@@ -118,6 +117,13 @@ def to_arrays(columns: Tensors) -> Columns:
 def mask_tensor(masks: Array) -> Tensor | None:
     """None where nothing is masked, which saves the work of masking."""
     return None if np.count_nonzero(masks) == masks.size else torch.from_numpy(masks)
+
+
+def _connector_to_env(leaf: Leaf) -> Connector | None:
+    if isinstance(leaf, BoxLeaf):
+        return ScaleBox(leaf)
+    assert isinstance(leaf, ChoiceLeaf)
+    return OffsetChoices(leaf) if any(leaf.starts) or leaf.dtype != "int64" else None
 
 
 def _has_no_scale(leaf: Leaf) -> bool:

@@ -20,8 +20,8 @@ _CPU = torch.device("cpu")
 class Decisions(Struct):
     actions: Columns
     samples: Columns
-    log_probs: Array
-    version: int
+    outputs: Array
+    """What the samples were drawn from."""
 
 
 class Actor:
@@ -44,7 +44,7 @@ class Actor:
 
     def connect(self, observations: Columns) -> Columns:
         """Pass new observations through the env-to-policy connectors, and return what those change."""
-        return to_arrays(self._policy.from_env(to_tensors(observations)))
+        return to_arrays(self._policy.from_env.forward(to_tensors(observations)))
 
     async def decide(self, inputs: Columns, masks: Array) -> Decisions:
         return (
@@ -53,20 +53,26 @@ class Actor:
             else self._decide(inputs, masks)
         )
 
+    def log_probs(self, decisions: Decisions) -> Array:
+        """For decisions that were made with the current weights."""
+        outputs = torch.from_numpy(decisions.outputs)
+        return self._policy.distribution.log_prob(outputs, to_tensors(decisions.samples)).numpy()
+
     def _decide(self, inputs: Columns, masks: Array) -> Decisions:
         policy = self._policy
-        with torch.inference_mode():
-            outputs = policy.network({name: send(x, self._device) for name, x in to_tensors(inputs).items()})
-            samples, log_probs = policy.distribution.sample(outputs.cpu(), mask_tensor(masks), self._random)
-            actions = policy.to_env(samples)
-        return Decisions(to_arrays(actions), to_arrays(samples), log_probs.numpy(), policy.version)
+        outputs = policy.network.forward(
+            {name: send(x, self._device) for name, x in to_tensors(inputs).items()}
+        )
+        outputs = policy.distribution.masked(outputs if outputs.is_cpu else outputs.cpu(), mask_tensor(masks))
+        samples = policy.distribution.sample(outputs, self._random)
+        return Decisions(policy.actions_from(samples), samples, outputs.numpy())
 
 
 @asynccontextmanager
 async def open_actor(
     spec: EnvSpec, model: Model, weights: Weights, device: torch.device, seed: int
 ) -> AsyncIterator[Actor]:
-    policy = Policy(spec, model, weights).requires_grad_(False)
+    policy = Policy(spec, model, weights)
     if not policy.is_large:
         yield Actor(policy, _CPU, None, seed)
         return

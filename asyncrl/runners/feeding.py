@@ -17,7 +17,7 @@ async def feed(runner: Runner, weights: Latest[Weights], pacer: Pacer, queue: Ch
             await runner.wait()
             # No await may come between this check and the allowance, which is for the newest weights.
             while weights.value is not None and weights.value.version != runner.actor.version:
-                await runner.actor.load(weights.value)
+                await runner.load(weights.value)
             runner.receive()
             in_flight = runner.steps_in_flight
             pacer.update(account, in_flight=in_flight, held=recorder.steps)
@@ -30,7 +30,7 @@ async def feed(runner: Runner, weights: Latest[Weights], pacer: Pacer, queue: Ch
 
             while pacer.due and recorder.steps:
                 async with pacer.sending:
-                    for chunks in recorder.take(pacer.due):
+                    for chunks in runner.take(pacer.due):
                         message = encode(chunks)
                         await queue.send(message, steps=chunks.steps, size=len(message))
                         pacer.update(account, in_flight=in_flight, held=recorder.steps, sent=chunks.steps)

@@ -64,18 +64,15 @@ class Recorder:
         self.latest[slots], self.lengths[slots] = np.arange(start, stop), lengths
         self._size, self.steps = stop, self.steps + steps
 
-    def current(self, slots: Array) -> tuple[Columns, Array]:
-        """The policy's inputs and the masks, for the newest observations of these slots."""
-        rows = self.latest[slots]
+    def inputs(self, rows: Array) -> tuple[Columns, Array]:
+        """What the policy takes for these rows, and their masks."""
         return take(self._observations.columns | self._inputs.columns, rows), self._arrivals["mask"].take(
             rows, 0
         )
 
-    def add_decisions(self, slots: Array, decisions: Decisions) -> None:
-        rows = self.latest[slots]
-        self._decisions.write(
-            rows, {"log_prob": decisions.log_probs, "version": np.array([decisions.version])}, self._size
-        )
+    def add_decisions(self, rows: Array, decisions: Decisions, log_probs: Array, version: int) -> None:
+        """Complete the rows that were acted on. This must come before the next `take`."""
+        self._decisions.write(rows, {"log_prob": log_probs, "version": np.array([version])}, self._size)
         self._actions.write(rows, decisions.actions, self._size)
         self._samples.write(rows, decisions.samples, self._size)
 

@@ -1,5 +1,6 @@
 """The runner: it joins a pool of sub-envs, a policy and a recorder."""
 
+from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
@@ -9,9 +10,10 @@ from asyncrl.envs.board import NO_SEED, STARTED, TERMINATED
 from asyncrl.envs.members import Notice
 from asyncrl.envs.pool import EnvPool, Results
 from asyncrl.envs.roster import Roster
-from asyncrl.episodes.chunks import Array
+from asyncrl.episodes.chunks import Array, Chunks, concatenate
 from asyncrl.episodes.episode import End
-from asyncrl.runners.acting import Actor
+from asyncrl.policies.policy import Weights
+from asyncrl.runners.acting import Actor, Decisions
 from asyncrl.runners.recorder import Recorder
 from asyncrl.seeding import Stream
 
@@ -37,6 +39,7 @@ class Runner:
         # The ids of one runner's life count up from a random start, so they differ from all others.
         self.recorder = Recorder(pool.size, roster.seed_for(Stream.EPISODE_IDS) << 32, roster[0].env_index)
         self.states = np.full(pool.size, DOWN, np.uint8)
+        self._unrecorded: list[tuple[Array, Decisions]] = []
         self._returns = np.zeros(pool.size)
         self._faults, self._lockstep, self._score = config.faults, config.deterministic, score
 
@@ -84,16 +87,35 @@ class Runner:
         """Choose actions for these slots, and send every queued command on its way."""
         if len(slots):
             self.states[slots] = STEPPING
-            decisions = await self.actor.decide(*self.recorder.current(slots))
-            self.recorder.add_decisions(slots, decisions)
+            rows = self.recorder.latest[slots]
+            decisions = await self.actor.decide(*self.recorder.inputs(rows))
+            self._unrecorded.append((rows, decisions))
             self.pool.step(slots, decisions.actions)
         self.pool.submit()
+
+    async def load(self, weights: Weights) -> None:
+        self._record_decisions()
+        await self.actor.load(weights)
+
+    def take(self, steps: int) -> Iterator[Chunks]:
+        """Remove the oldest `steps` recorded steps. The iterator must be exhausted."""
+        self._record_decisions()
+        return self.recorder.take(steps)
 
     def abandon(self) -> None:
         """End every open episode. No env call may be in progress."""
         if len(slots := np.flatnonzero(self.states >= WAITING)):
             self.recorder.end(slots, End.ABANDONED)
         self.states[self.states != DOWN] = IDLE
+
+    def _record_decisions(self) -> None:
+        """Done for many ticks at once, which keeps the log-probabilities out of each tick's time."""
+        if self._unrecorded:
+            rows, parts = zip(*self._unrecorded, strict=True)
+            decisions, self._unrecorded = concatenate(parts), []
+            self.recorder.add_decisions(
+                np.concatenate(rows), decisions, self.actor.log_probs(decisions), self.actor.version
+            )
 
     def _record(self, results: Results) -> None:
         slots, outcomes = results.slots, results.outcomes

@@ -68,5 +68,5 @@ class Sampler:
         self._take(runner.recorder.steps)
 
     def _take(self, steps: int) -> list[Episode]:
-        spec, parts = self._runner.pool.spec, list(self._runner.recorder.take(steps))
+        spec, parts = self._runner.pool.spec, list(self._runner.take(steps))
         return concatenate(parts).episodes(spec.observation.nest, spec.action.nest) if parts else []

@@ -50,7 +50,7 @@ class Training:
         weights, spec = self._crew.weights.value, self._crew.spec.value
         assert weights is not None and spec is not None
         if self._policy is None or self._policy.version != weights.version:
-            self._policy = Policy(spec, self.config.model, weights).requires_grad_(False)
+            self._policy = Policy(spec, self.config.model, weights)
         return self._policy
 
     def stop(self, reason: StopReason) -> None:
