@@ -43,6 +43,7 @@ class Learner:
         policy.requires_grad_()
         policy.network.to(device)
         policy.distribution.to(device)
+        policy.settle()
         self.algorithm = PPO(config, policy, device, derive_seed(config.seed, Stream.LEARNER, 1), warn)
         self.weights = policy.snapshot()
         """The newest weights."""

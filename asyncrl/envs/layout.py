@@ -3,6 +3,7 @@
 import math
 from statistics import median
 
+
 from asyncrl.config import Config
 from asyncrl.envs.hosts.host import Host
 from asyncrl.envs.messages import Done
@@ -10,16 +11,18 @@ from asyncrl.machine import usable_cores
 
 _TIMED_CALLS = 9
 _LONGEST_TRIAL_S = 0.5
-_SLOW_S = 0.002
-_BLOCKED_S = 0.0002
+_SLOW_S = 2e-3
+_BLOCKED_S = 200e-6
+_WORTH_A_HOST_S = 500e-6
+"""Less work than this in a tick does not repay waking another host, and acting for it separately."""
 _MOST_HOSTS = 256
 
 
 class Layout:
     """Decides from the first env's first calls. Those are real steps, trained on like any others.
 
-    Cheap envs share one host for each core, since waking a process costs more than their step does.
-    An env gets a host of its own if it is slow, waits on something, starts processes or is recycled.
+    Cheap envs share a few hosts, at most one for each core. An env gets a host of its own if it is
+    slow, waits on something, starts processes or is to be recycled.
     """
 
     def __init__(self, config: Config) -> None:
@@ -35,25 +38,24 @@ class Layout:
 
     def per_host(self, mode: str, instances: int, width: int, scout: Host) -> int | None:
         """The number of instances for each host, or None while the timing goes on."""
-        runners = self._config.runners
+        config = self._config
         if mode == "task" or instances == 1:
             return 1
         if mode == "inline":
             return instances
-        if runners.envs_per_host is not None:
-            return max(1, runners.envs_per_host // width)
-        # A deterministic run cannot depend on timing: envs that share a host share its global random state.
-        slow = False if self._config.deterministic else self._is_slow(scout.ticking_s)
+        if config.runners.envs_per_host is not None:
+            return max(1, config.runners.envs_per_host // width)
+        # A deterministic run cannot depend on timing: the envs of one host share its global random state.
+        slow = False if config.deterministic else self._is_slow(scout.ticking_s)
         if slow is None:
             return None
-        if (
-            slow
-            or self._config.faults.recycle_episodes
-            or (scout.connection and scout.connection.has_children)
-        ):
+        if slow or config.faults.recycle_episodes or (scout.connection and scout.connection.has_children):
             return math.ceil(instances / _MOST_HOSTS)
-        sharing = 1 if self._config.deterministic else runners.num_env_runners
-        return math.ceil(instances / max(1, usable_cores() // sharing))
+        if config.deterministic:
+            return math.ceil(instances / usable_cores())
+        work_s = instances * min(call.wall_s for call in self._calls)
+        hosts = min(round(work_s / _WORTH_A_HOST_S), usable_cores() // config.runners.num_env_runners)
+        return math.ceil(instances / max(1, hosts))
 
     def _is_slow(self, ticking_s: float) -> bool | None:
         if self._untimed or ticking_s + sum(call.wall_s for call in self._calls) > _LONGEST_TRIAL_S:

@@ -62,13 +62,23 @@ class Policy(nn.Module):
         """Whether its cost is arithmetic rather than overhead, so that a GPU or more threads would help."""
         return self.parameter_count >= _LARGE_PARAMETERS
 
+    def settle(self) -> None:
+        """Call this once every part is on its device for good, and not on a policy that is handed out.
+
+        It makes the parts and their tensors plain attributes. `nn.Module` finds them by way of a failed
+        lookup, which is half the cost of acting with a small net.
+        """
+        for module in self.modules():
+            vars(module).update({**module._parameters, **module._buffers, **module._modules})
+
     def snapshot(self) -> Weights:
         return Weights(
             self.version, {name: value.to("cpu", copy=True) for name, value in self.state_dict().items()}
         )
 
     def load(self, weights: Weights) -> None:
-        self.load_state_dict(weights.state)
+        for name, tensor in self.state_dict().items():  # a quarter of the time of load_state_dict
+            tensor.copy_(weights.state[name])
         self.version = weights.version
 
     def forward(self, observations: Tensors, masks: Tensor | None = None) -> Tensors:

@@ -33,6 +33,7 @@ class Actor:
 
     def __init__(self, policy: Policy, device: torch.device, thread: WorkerThread | None, seed: int) -> None:
         self._policy, self._device, self._thread = policy, device, thread
+        policy.settle()
         self._random = np.random.default_rng(seed)
 
     @property
@@ -60,10 +61,12 @@ class Actor:
 
     def _decide(self, inputs: Columns, masks: Array) -> Decisions:
         policy = self._policy
-        outputs = policy.network.forward(
-            {name: send(x, self._device) for name, x in to_tensors(inputs).items()}
-        )
-        outputs = policy.distribution.masked(outputs if outputs.is_cpu else outputs.cpu(), mask_tensor(masks))
+        tensors = to_tensors(inputs)
+        if self._device is _CPU:
+            outputs = policy.network.forward(tensors)
+        else:
+            outputs = policy.network.forward({k: send(v, self._device) for k, v in tensors.items()}).cpu()
+        outputs = policy.distribution.masked(outputs, mask_tensor(masks))
         samples = policy.distribution.sample(outputs, self._random)
         return Decisions(policy.actions_from(samples), samples, outputs.numpy())
 

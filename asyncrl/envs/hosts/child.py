@@ -27,7 +27,6 @@ def serve(spawn: Spawn, connection: socket.socket, memory: list[int], load: Call
     lineage.die_with_parent()
     lineage.adopt_orphans()
     _redirect_output(spawn)
-    _wait_for_a_turn_on_waking()
     pid = os.getpid()
 
     def build(identity: dict[str, Any]) -> Any:
@@ -83,13 +82,6 @@ def _redirect_output(spawn: Spawn) -> None:
         stack = os.open(spawn.stack_path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
         faulthandler.enable(stack)
         faulthandler.register(STACK_SIGNAL, stack)
-
-
-def _wait_for_a_turn_on_waking() -> None:
-    """Keep a host that is woken from pushing the runner off its core, with other hosts still to wake."""
-    if sys.platform == "linux":
-        with suppress(PermissionError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _seed_globals(seed: int) -> None:
