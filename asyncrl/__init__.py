@@ -7,38 +7,47 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from asyncrl.config import PPO, Config, Faults, Model, Runners, Stop, load_config
+    from asyncrl.config import PPO, Checkpoint, Config, Evaluation, Faults, Model, Runners, Stop, load_config
     from asyncrl.envs.context import EnvContext
+    from asyncrl.envs.drills import Fault, InjectedFault, inject_faults
     from asyncrl.envs.protocol import AsyncEnv
     from asyncrl.episodes.episode import End, Episode
     from asyncrl.errors import AsyncRLError, ConfigError, EnvError, FormatError, TrainingError
-    from asyncrl.events import Summary
+    from asyncrl.events import EvaluationResult, Summary
     from asyncrl.policies.policy import Policy
-    from asyncrl.trainer import Trainer, open_runner, open_trainer, run, train
+    from asyncrl.runs.saving import load_policy
+    from asyncrl.trainer import Trainer, evaluate, open_runner, open_trainer, run, train
 
 _HOMES = {
-    "config": "PPO Config Faults Model Runners Stop load_config",
+    "config": "PPO Checkpoint Config Evaluation Faults Model Runners Stop load_config",
     "envs.context": "EnvContext",
+    "envs.drills": "Fault InjectedFault inject_faults",
     "envs.protocol": "AsyncEnv",
     "episodes.episode": "End Episode",
     "errors": "AsyncRLError ConfigError EnvError FormatError TrainingError",
-    "events": "Summary",
+    "events": "EvaluationResult Summary",
     "policies.policy": "Policy",
-    "trainer": "Trainer open_runner open_trainer run train",
+    "runs.saving": "load_policy",
+    "trainer": "Trainer evaluate open_runner open_trainer run train",
 }
 
 __all__ = [
     "PPO",
     "AsyncEnv",
     "AsyncRLError",
+    "Checkpoint",
     "Config",
     "ConfigError",
     "End",
     "EnvContext",
     "EnvError",
     "Episode",
+    "Evaluation",
+    "EvaluationResult",
+    "Fault",
     "Faults",
     "FormatError",
+    "InjectedFault",
     "Model",
     "Policy",
     "Runners",
@@ -46,7 +55,10 @@ __all__ = [
     "Summary",
     "Trainer",
     "TrainingError",
+    "evaluate",
+    "inject_faults",
     "load_config",
+    "load_policy",
     "open_runner",
     "open_trainer",
     "run",

@@ -1,7 +1,8 @@
 """Everything that a run reports. Each event is also one line of `events.jsonl`."""
 
 import time
-from typing import Literal
+from traceback import format_exception
+from typing import Literal, Self
 
 from msgspec import Struct, field
 
@@ -10,7 +11,9 @@ FORMAT_VERSION = 1
 
 FaultKind = Literal["exception", "timeout", "crash", "bad_data"]
 FaultPhase = Literal["create", "reset", "step", "close"]
-StopReason = Literal["env_steps", "seconds", "episode_return", "signal", "cancelled", "stopped", "error"]
+StopReason = Literal[
+    "env_steps", "seconds", "episode_return", "eval_return", "signal", "cancelled", "stopped", "error"
+]
 
 
 class Event(Struct, tag_field="type", frozen=True, kw_only=True):
@@ -33,19 +36,23 @@ class Summary(Struct, frozen=True, kw_only=True):
     updates: int
     seconds: float
     episode_return: float | None
-    eval_return: float | None = None
+    eval_return: float | None
+    """The mean return of the last complete evaluation."""
     env_restarts: int
     run_dir: str
     format_version: int = FORMAT_VERSION
 
 
-class RunStart(Event, tag="run_start", kw_only=True):
+class RunStart(Event, tag="run_start", frozen=True, kw_only=True):
     """The first env is built and the learner is ready."""
 
     env: str
     algorithm: str
     device: str
     parameters: int
+    env_steps: int
+    """Above 0 if the run is resumed."""
+    seconds: float
     run_dir: str
     format_version: int = FORMAT_VERSION
 
@@ -62,7 +69,7 @@ class QueueStatistics(Struct, frozen=True, kw_only=True):
     """The total time that the learner waited for steps."""
 
 
-class Progress(Event, tag="progress", kw_only=True):
+class Progress(Event, tag="progress", frozen=True, kw_only=True):
     """The run's counters: after the first update, then about once a second, and at the end."""
 
     env_steps: int
@@ -91,10 +98,12 @@ class Progress(Event, tag="progress", kw_only=True):
     """The total time for which the bound on policy lag held the runners back."""
     queue: QueueStatistics
     metrics: dict[str, float | None]
-    """The algorithm's figures for the last update. None stands for NaN and Inf."""
+    """The algorithm's figures for the last update, where None stands for NaN and Inf; and as `info/<key>`,
+    the mean of each number in the final `info` of the last 20 episodes."""
+    paused: bool
 
 
-class EnvEvent(Event, kw_only=True):
+class EnvEvent(Event, frozen=True, kw_only=True):
     """Base of the events about one sub-env. Repeats within a second are merged into one event."""
 
     worker_index: int
@@ -107,7 +116,7 @@ class EnvEvent(Event, kw_only=True):
     """Set where a flood from many sub-envs was merged: `count`, by `env_index`."""
 
 
-class EnvFault(EnvEvent, tag="env_fault", kw_only=True):
+class EnvFault(EnvEvent, tag="env_fault", frozen=True, kw_only=True):
     """A sub-env raised, hung, died or returned unusable data."""
 
     kind: FaultKind
@@ -125,38 +134,81 @@ class EnvFault(EnvEvent, tag="env_fault", kw_only=True):
     """The episode's last actions, oldest first."""
 
 
-class EnvRestart(EnvEvent, tag="env_restart", kw_only=True):
+class EnvRestart(EnvEvent, tag="env_restart", frozen=True, kw_only=True):
     """A sub-env has been rebuilt after a fault: its own, or one that took its host down."""
 
     restarts: int
     """The new instance's `EnvContext.restarts`."""
 
 
-class EnvRetired(EnvEvent, tag="env_retired", kw_only=True):
+class EnvRetired(EnvEvent, tag="env_retired", frozen=True, kw_only=True):
     """A sub-env failed so often that the run goes on without it."""
 
 
-class RunnerRestart(Event, tag="runner_restart", kw_only=True):
+class EvaluationResult(Event, tag="evaluation", frozen=True, kw_only=True):
+    """One evaluation. Only a complete one can be the best, or meet `stop.eval_return`."""
+
+    env_steps: int
+    """Of the snapshot that was evaluated."""
+    status: Literal["complete", "timeout", "failed"]
+    episodes: int
+    """The episodes that finished, and that the figures are made of."""
+    unfinished_episodes: int
+    crashed_episodes: int
+    """Attempts that a fault interrupted. Each was played again."""
+    steps: int
+    return_mean: float | None
+    return_std: float | None
+    length_mean: float | None
+    reward_per_step: float | None
+    """Over all steps, those of unfinished episodes too."""
+    metrics: dict[str, float]
+    """The mean of each number in the episodes' final `info`."""
+    seconds: float
+    healthy_runners: int
+    runner_restarts: int
+    healthy_envs: int
+    env_restarts: int
+    problem: str | None = None
+    """Why it is not complete, and what to try."""
+    best: bool = False
+
+
+class CheckpointSaved(Event, tag="checkpoint", frozen=True, kw_only=True):
+    path: str
+    env_steps: int
+    best: bool = False
+
+
+class RunnerRestart(Event, tag="runner_restart", frozen=True, kw_only=True):
     """A runner failed and is being started again."""
 
     worker_index: int
+    in_evaluation: bool = False
     message: str
     traceback: str
 
+    @classmethod
+    def after(cls, error: Exception, *, worker_index: int, in_evaluation: bool = False) -> Self:
+        details = "".join(format_exception(error)).encode(errors="backslashreplace").decode()
+        return cls(
+            worker_index=worker_index, in_evaluation=in_evaluation, message=repr(error), traceback=details
+        )
 
-class RunWarning(Event, tag="warning", kw_only=True):
+
+class RunWarning(Event, tag="warning", frozen=True, kw_only=True):
     """Something that the user should know, while the run goes on."""
 
     message: str
 
 
-class Missed(Event, tag="missed", kw_only=True):
+class Missed(Event, tag="missed", frozen=True, kw_only=True):
     """This subscriber fell behind, and `count` events were skipped. It never appears in the log."""
 
     count: int
 
 
-class RunEnd(Event, tag="run_end", kw_only=True):
+class RunEnd(Event, tag="run_end", frozen=True, kw_only=True):
     """The last event."""
 
     summary: Summary

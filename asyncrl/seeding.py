@@ -13,6 +13,8 @@ class Stream(IntEnum):
     EPISODE_IDS = 2
     LEARNER = 3
     GLOBALS = 4
+    EVALUATION = 5
+    RESUME = 6
 
 
 def derive_seed(seed: int, *path: int) -> int:

@@ -1,48 +1,43 @@
-"""The ways to start a run from Python."""
+"""The ways to train, sample and evaluate from Python."""
 
 import asyncio
 import importlib
-import tempfile
-import traceback
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
+from msgspec.structs import replace
 
 from asyncrl.actors.supervisor import unwrapped_errors
-from asyncrl.actors.thread import WorkerThread, run_in_thread
+from asyncrl.actors.thread import run_in_thread
 from asyncrl.config import Config
-from asyncrl.envs.hosts.launcher import Launcher
-from asyncrl.envs.source import EnvSource
-from asyncrl.errors import AsyncRLError, ConfigError
-from asyncrl.events import Event, RunEnd, StopReason, Summary
-from asyncrl.runs.folder import RunFolder, open_run_folder
-from asyncrl.runs.hub import EventHub
+from asyncrl.envs.errands import call_method
+from asyncrl.errors import AsyncRLError
+from asyncrl.events import EvaluationResult, Event, StopReason, Summary
+from asyncrl.runs.launchers import open_launcher
+from asyncrl.runs.lifecycle import Lifecycle
 
-if TYPE_CHECKING:  # these import torch, which is done off the loop, while the env hosts start
+if TYPE_CHECKING:  # these import torch, which is done off the loop
     from asyncrl.policies.policy import Policy
     from asyncrl.runners.sampling import Sampler
     from asyncrl.runs.training import Training
 
+T = TypeVar("T")
+
 
 class Trainer:
-    """A run in progress. Get one from `open_trainer`."""
+    """A run in progress. Get one from `open_trainer`, and use it from tasks on the same event loop."""
 
-    def __init__(self, config: Config) -> None:
-        self._config = config
-        self._hub = EventHub()
-        self._training: Training | None = None
-        self._ready, self._over = asyncio.Event(), asyncio.Event()
-        self._summary: Summary | None = None
-        self._error: Exception | None = None
+    def __init__(self, config: Config, life: Lifecycle, training: "Training") -> None:
+        self._config, self._life, self._training = config, life, training
         self._error_seen = False
 
     @property
     def policy(self) -> "Policy":
-        """A snapshot with the newest weights. It never changes, and it still works after the run."""
-        assert self._training is not None
+        """A snapshot of the newest weights. It never changes, works in any thread, and outlives the run."""
         return self._training.policy
 
     async def events(self) -> AsyncIterator[Event]:
@@ -50,94 +45,99 @@ class Trainer:
 
         There may be any number of subscribers. One that falls behind slows nothing, and gets a `Missed`.
         """
-        async for batch in self._hub.batches():
+        async for batch in self._life.hub.batches():
             for event in batch:
                 yield event
 
+    async def pause(self) -> None:
+        """Return once the counters stand still. No deadline runs against a paused env."""
+        await self._training.pause()
+
+    async def resume(self) -> None:
+        self._training.resume()
+
+    async def checkpoint(self) -> Path:
+        """Save the run as of its last update, and return the file. After the run, return its last one."""
+        return await self._training.keeper.save()
+
+    async def evaluate(self) -> EvaluationResult:
+        """Evaluate the newest weights, once any evaluation in progress is done."""
+        result = await self._while_running(self._training.evaluate)
+        if result is None:
+            result = await evaluate(self._config, self.policy)
+            result = replace(result, env_steps=self._training.snapshot_steps)
+        return result
+
+    async def call_envs(self, method: str, /, *args: Any, keep: bool = False, **keywords: Any) -> list[Any]:
+        """Call a method of every live training env, between its steps, and return the results.
+
+        With `keep`, every env that is built later gets the latest such call too. Raises `EnvError` if the
+        method raises, which is not a fault of the env.
+        """
+        errand = partial(call_method, method, args, keywords)
+        return await self._training.crew.curriculum.run(errand, keep_as=f"{method}()" if keep else None)
+
+    async def set_env_value(self, name: str, value: Any) -> None:
+        """Set an attribute of every training env, now and after each restart.
+
+        Numbers, text, and lists and dicts of them also survive a resume. Raises `EnvError` if the envs have
+        no such attribute.
+        """
+        await self._training.crew.curriculum.set_value(name, value)
+
     def stop(self, reason: StopReason = "stopped") -> None:
-        """Ask the run to end now. `wait` returns once it has."""
-        if self._training is not None:
-            self._training.stop(reason)
+        """Ask the run to save and end now, with no final evaluation. `wait` returns once it has."""
+        self._training.stop(reason)
 
     async def wait(self) -> Summary:
         """Wait for the end of the run, and return its summary or raise its error."""
-        await self._over.wait()
-        if self._error is not None:
+        await self._life.over.wait()
+        if self._life.error is not None:
             self._error_seen = True
-            raise self._error
-        assert self._summary is not None
-        return self._summary
+            raise self._life.error
+        assert self._life.summary is not None
+        return self._life.summary
 
-    async def _run(self) -> None:
-        try:
-            with unwrapped_errors():
-                launcher = await run_in_thread(_launcher_for, self._config)
-                with open_run_folder(self._config) as folder:
-                    async with anyio.create_task_group() as group:
-                        group.start_soon(self._keep_log, folder)
-                        await self._train(launcher, folder)
-        except Exception as error:
-            self._error = error
-        finally:
-            self._over.set()
-            self._ready.set()
+    async def _while_running(self, work: Callable[[], Awaitable[T]]) -> T | None:
+        """The result of `work`, or None if the run is over first."""
+        results = []
+        with unwrapped_errors():
+            async with anyio.create_task_group() as group:
 
-    async def _train(self, launcher: Launcher, folder: RunFolder) -> None:
-        reason: StopReason = "cancelled"
-        problem = None
-        try:
-            with unwrapped_errors():
-                async with launcher.running(folder.logs):
-                    module = await run_in_thread(importlib.import_module, "asyncrl.runs.training")
-                    self._training = training = module.Training(self._config, launcher, folder, self._hub)
-                    await training.run(self._ready.set)
-        except Exception as error:
-            reason, self._error = "error", error
-            problem = (
-                str(error) if isinstance(error, AsyncRLError) else "".join(traceback.format_exception(error))
-            )
-        finally:
-            try:
-                if self._training is not None:
-                    self._training.stop(reason)
-                    self._summary = self._training.summary()
-                    self._hub.emit(RunEnd(summary=self._summary, error=problem))
-                    folder.write_summary(self._summary)
-            finally:
-                self._hub.close()
+                async def attempt() -> None:
+                    results.append(await work())
+                    group.cancel_scope.cancel()
 
-    async def _keep_log(self, folder: RunFolder) -> None:
-        """Shielded, so that the log is complete however the run ends. It ends when the hub closes."""
-        with anyio.CancelScope(shield=True), WorkerThread("log") as thread:
-            async for batch in self._hub.batches():
-                with suppress(OSError):  # a full disk costs log lines, not the run
-                    await thread.run(folder.append_events, batch)
+                group.start_soon(attempt)
+                await self._life.over.wait()
+                group.cancel_scope.cancel()
+        return results[0] if results else None
 
 
 @asynccontextmanager
 async def open_trainer(config: Config) -> AsyncIterator[Trainer]:
     """Train in the background of the caller's event loop. Enters once `trainer.policy` works.
 
-    Leaving the block stops the run and waits until every env is closed. An error of the run is raised by
-    `wait`, or else on leaving. Errors are never wrapped in an exception group.
+    Leaving the block stops the run, saves it, and waits until every env is closed; so does cancelling.
+    An error of the run is raised by `wait`, or else on leaving, and never as an exception group.
     """
-    trainer = Trainer(config)
-    with unwrapped_errors():
-        async with anyio.create_task_group() as group:
-            group.start_soon(trainer._run)
-            await trainer._ready.wait()
-            if trainer._over.is_set():
-                await trainer.wait()
+    life, failure = Lifecycle(config), None
+    async with anyio.create_task_group() as group:
+        group.start_soon(life.run)
+        await life.ready.wait()
+        if life.training is not None and not life.over.is_set():
+            trainer = Trainer(config, life, life.training)
             try:
                 yield trainer
             except anyio.get_cancelled_exc_class():
                 raise
-            except BaseException:
-                trainer.stop()
-                raise
+            except BaseException as error:  # raised below, where the task group cannot wrap it
+                failure = error
             trainer.stop()
-    if not trainer._error_seen:
-        await trainer.wait()
+            if trainer._error_seen:
+                life.error = None
+    if failure := failure or life.error:
+        raise failure
 
 
 async def train(config: Config) -> Summary:
@@ -151,22 +151,23 @@ async def train(config: Config) -> Summary:
 
 def run(config: Config) -> Summary:
     """The blocking form of `train`, on an event loop of its own."""
-    with suppress(RuntimeError):
-        asyncio.get_running_loop()
-        raise ConfigError("an event loop is running here already: use `await asyncrl.train(config)`")
+    if asyncio._get_running_loop() is not None:
+        raise AsyncRLError("an event loop is running here already: use `await asyncrl.train(config)`")
     return anyio.run(train, config, backend_options={"use_uvloop": True})
 
 
 @asynccontextmanager
 async def open_runner(config: Config, policy: "Policy | None" = None) -> "AsyncIterator[Sampler]":
     """Sample episodes with no learner and no run folder, from a fresh policy unless one is given."""
-    launcher = await run_in_thread(_launcher_for, config)
-    with tempfile.TemporaryDirectory(prefix="asyncrl-") as logs:
-        async with launcher.running(Path(logs)):
-            module = await run_in_thread(importlib.import_module, "asyncrl.runs.standalone")
-            async with module.open_sampler(config, launcher, policy) as sampler:
-                yield sampler
+    async with open_launcher(config) as launcher:
+        standalone = await run_in_thread(importlib.import_module, "asyncrl.runs.standalone")
+        async with standalone.open_sampler(config, launcher, policy) as sampler:
+            yield sampler
 
 
-def _launcher_for(config: Config) -> Launcher:
-    return Launcher(EnvSource(config.env, config.env_config), config.runners.env_mode)
+async def evaluate(config: Config, policy: "Policy") -> EvaluationResult:
+    """Evaluate any policy as `config.evaluation` says, with no training and no run folder."""
+    async with open_launcher(config.for_evaluation()) as launcher:
+        standalone = await run_in_thread(importlib.import_module, "asyncrl.runs.standalone")
+        result: EvaluationResult = await standalone.evaluate_once(config, launcher, policy)
+    return result

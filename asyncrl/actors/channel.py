@@ -1,31 +1,14 @@
 """A bounded queue between tasks."""
 
 import asyncio
-import time
 from collections import deque
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from asyncrl.actors.stopwatch import Stopwatch
 from asyncrl.events import QueueStatistics
 
 T = TypeVar("T")
-
-
-class Stopwatch:
-    """Adds up the time during which it runs."""
-
-    def __init__(self) -> None:
-        self._total_s = 0.0
-        self._since: float | None = None
-
-    def set(self, running: bool) -> None:
-        if running != (self._since is not None):
-            self._total_s = self.seconds
-            self._since = time.monotonic() if running else None
-
-    @property
-    def seconds(self) -> float:
-        return self._total_s + (0.0 if self._since is None else time.monotonic() - self._since)
 
 
 class Channel(Generic[T]):

@@ -26,9 +26,16 @@ class Optimizer:
         """The steps taken, skipped ones not counted."""
         sizes = [parameter.numel() for parameter in parameters]
         for parameter, weights, gradient in zip(
-            parameters, self._weights.split(sizes), self._gradient.split(sizes), strict=True
+            parameters,
+            self._weights.split_with_sizes(sizes),
+            self._gradient.split_with_sizes(sizes),
+            strict=True,
         ):
             parameter.data, parameter.grad = weights.view_as(parameter), gradient.view_as(parameter)
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors, to copy from or into."""
+        return {"momentum": self._momentum, "variance": self._variance, "steps": self.steps}
 
     def minimize(self, loss: Tensor) -> Tensor:
         """Take one step. Return the gradient's length before clipping: not finite if it was skipped."""

@@ -22,6 +22,7 @@ from asyncrl.algorithms.schedules import annealed, value_at
 from asyncrl.config import Config
 from asyncrl.policies.encoders import Tensors
 from asyncrl.policies.policy import Policy
+from asyncrl.seeding import derive_seed
 
 _LARGEST_LAG_WEIGHT = 4.0
 _ROWS_AT_ONCE = 1024
@@ -37,7 +38,7 @@ class PPO:
         assert settings.epochs is not None and settings.minibatch_size is not None
         self._policy, self._device = policy, device
         self._epochs, self._minibatch_size = settings.epochs, settings.minibatch_size
-        self._shuffler = torch.Generator().manual_seed(seed)
+        self._seed = seed
         self.optimizer = Optimizer(policy.parameters(), settings.max_grad_norm)
         self.gradient_step = GradientStep(self._gradient_step, device, warn)
 
@@ -49,15 +50,20 @@ class PPO:
             (), device=device
         )  # a tensor, so that a captured step sees it change
 
+    def state(self) -> Tensors:
+        """All that a checkpoint needs besides the policy: the live tensors, to copy from or into."""
+        return self.optimizer.state()
+
     def update(self, batch: Batch, env_steps: int) -> Tensors:
         """Train on each step of the batch once an epoch, and return metrics. `env_steps` came before it."""
         self.optimizer.learning_rate.fill_(value_at(self._learning_rate, env_steps))
         self._entropy_coef.fill_(value_at(self._entropy_schedule, env_steps))
         clip = value_at(self._settings.clip, env_steps)
         steps, metrics = self.prepare(batch, clip)
+        shuffler = torch.Generator().manual_seed(derive_seed(self._seed, env_steps))
 
         for _ in range(self._epochs):
-            order = send(torch.randperm(len(batch.rows), generator=self._shuffler), self._device)
+            order = send(torch.randperm(len(batch.rows), generator=shuffler), self._device)
             shuffled = select(batch.inputs, batch.rows[order]) | select(steps, order)
             results = [self.gradient_step(minibatch) for minibatch in split(shuffled, self._minibatch_size)]
 

@@ -1,6 +1,7 @@
 """A run's events for a person: a progress bar on a terminal, and plain lines anywhere else."""
 
 import re
+import sys
 from collections import Counter
 from typing import Self
 
@@ -11,6 +12,7 @@ from asyncrl.config import Stop
 from asyncrl.events import (
     EnvFault,
     EnvRetired,
+    EvaluationResult,
     Event,
     Progress,
     RunEnd,
@@ -23,18 +25,21 @@ from asyncrl.events import (
 _PLAIN_INTERVAL_S = 5.0
 _FAULTS_SHOWN = 3
 _CONTROL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_REASONS = {
-    "env_steps": "Finished: reached stop.env_steps",
-    "seconds": "Finished: reached stop.seconds",
-    "episode_return": "Finished: reached stop.episode_return",
+_ENDINGS = {
     "signal": "Stopped by a signal",
     "error": "Failed",
+    "stopped": "Stopped",
+    "cancelled": "Cancelled",
 }
 
 
 def printable(text: str) -> str:
     """Text from an env, without the codes that would let it move the cursor or restyle the terminal."""
     return _CONTROL_CODES.sub("", text)
+
+
+def warn(message: str) -> None:
+    print(f"asyncrl: warning: {printable(message)}", file=sys.stderr)
 
 
 class ConsoleView:
@@ -54,7 +59,8 @@ class ConsoleView:
             disable=not self._console.is_interactive,
         )
         self._task = self._bar.add_task("waiting for the first update", total=None)
-        self._next_line_s = 0.0
+        self._next_line_s = self._earlier_s = 0.0
+        self._eval_return: float | None = None
         self._faults: Counter[tuple[str, str]] = Counter()
 
     def __enter__(self) -> Self:
@@ -71,8 +77,13 @@ class ConsoleView:
                 self._print(
                     f"Training {event.algorithm.upper()} on {event.env} ({event.device}) in {event.run_dir}"
                 )
+                self._earlier_s = event.seconds
+                if event.env_steps:
+                    self._print(f"Resuming after {event.env_steps:,} steps")
             case Progress():
                 self._show_progress(event)
+            case EvaluationResult():
+                self.show_evaluation(event)
             case EnvFault():
                 self._show_fault(event)
             case EnvRetired():
@@ -84,14 +95,33 @@ class ConsoleView:
             case RunEnd():
                 self._print(_summary_text(event.summary))
 
+    def show_evaluation(self, result: EvaluationResult, *, in_full: bool = False) -> None:
+        if result.status == "complete":
+            self._eval_return = result.return_mean
+        if in_full:
+            rows = {
+                "episodes": f"{result.episodes} finished, {result.crashed_episodes} crashed",
+                "steps": f"{result.steps:,}",
+                "return": f"{_number(result.return_mean)} +/- {_number(result.return_std)}",
+                "length": _number(result.length_mean),
+                "reward a step": _number(result.reward_per_step),
+                **{name: _number(value) for name, value in result.metrics.items()},
+            }
+            self._print(_table(f"Evaluation after {result.env_steps:,} steps: {result.status}", rows))
+
     def _show_progress(self, event: Progress) -> None:
         text = (
             f"{event.env_steps:,} steps  {event.steps_per_s:,.0f}/s  return {_number(event.episode_return)}"
         )
+        if self._eval_return is not None:
+            text += f"  eval {_number(self._eval_return)}"
         if event.env_faults:
             text += f" ({event.fault_rate:.1%} of episodes lost, {event.env_restarts:,} restarts)"
         if not self._bar.disable:
-            rules = ((event.env_steps, self._stop.env_steps), (event.seconds, self._stop.seconds))
+            rules = (
+                (event.env_steps, self._stop.env_steps),
+                (event.seconds - self._earlier_s, self._stop.seconds),
+            )
             shares = [done / limit for done, limit in rules if limit]
             total = 1.0 if shares else None
             self._bar.update(
@@ -102,7 +132,7 @@ class ConsoleView:
             self._print(f"{event.seconds:6.0f} s  {text}")
 
     def _show_fault(self, fault: EnvFault) -> None:
-        """The first fault of each kind with its traceback, a few more in brief, and the rest only in the log."""
+        """The first of each kind with its traceback, a few more in brief, and the rest only in the log."""
         self._faults[fault.kind, fault.phase] += 1
         seen = self._faults[fault.kind, fault.phase]
         if seen <= _FAULTS_SHOWN:
@@ -122,11 +152,16 @@ def _summary_text(summary: Summary) -> str:
         "env steps": f"{summary.env_steps:,} in {summary.seconds:.1f} s ({speed:,.0f}/s)",
         "updates": f"{summary.updates:,}",
         "episode return": _number(summary.episode_return),
+        "eval return": _number(summary.eval_return),
         "env restarts": f"{summary.env_restarts:,}",
         "run folder": summary.run_dir,
     }
-    heading = _REASONS.get(summary.stop_reason, "Stopped")
-    return "\n".join([heading, *(f"  {label:<16}{value}" for label, value in rows.items())])
+    heading = _ENDINGS.get(summary.stop_reason, f"Finished: reached stop.{summary.stop_reason}")
+    return _table(heading, rows)
+
+
+def _table(heading: str, rows: dict[str, str]) -> str:
+    return "\n".join([heading, *(f"  {label:<15} {value}" for label, value in rows.items())])
 
 
 def _number(value: float | None) -> str:

@@ -4,19 +4,17 @@ import argparse
 import tomllib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import reduce
 from typing import Any
 
 import msgspec
 import tomli_w
 
 from asyncrl.config import Config, load_config
-from asyncrl.config.files import merge
-from asyncrl.config.section import Section, is_section, settings
+from asyncrl.config.section import Section, is_section, merge, settings
 from asyncrl.config.wording import field_docs
 from asyncrl.errors import ConfigError
 
-_TEXT = {"env", "run_dir", "device"}
+_TEXT = {"config", "env", "evaluation.env", "run_dir", "device"}
 _LISTS = {"model.hidden"}
 
 
@@ -45,19 +43,23 @@ def document_settings(parser: argparse.ArgumentParser, section: type[Section] = 
 
 def config_from(words: Sequence[str]) -> Config:
     """Read `[ENV] [--config FILE] [--key value ...]`. Flags override the file."""
-    file, overrides = None, dict[str, Any]()
-    for key, values in _group(words):
-        if key == "config":
-            file = " ".join(values)
-            continue
-        *tables, name = key.split(".")
-        nested = reduce(lambda inner, table: {table: inner}, reversed(tables), {name: _value(key, values)})
-        overrides = merge(overrides, nested)
-    if file is not None:
-        return load_config(file, **overrides)
+    overrides = overrides_from(words)
+    if "config" in overrides:
+        return load_config(overrides.pop("config"), **overrides)
     if "env" not in overrides:
-        raise ConfigError("name an env, as in `asyncrl train CartPole-v1`, or give --config FILE")
+        raise ConfigError("name an env, such as CartPole-v1, or give --config FILE")
     return Config(**overrides)
+
+
+def overrides_from(words: Sequence[str]) -> dict[str, Any]:
+    """Flags as nested tables. They are checked when a Config is made of them."""
+    overrides: dict[str, Any] = {}
+    for key, values in _group(words):
+        nested = _value(key, values)
+        for name in reversed(key.split(".")):
+            nested = {name: nested}
+        overrides = merge(overrides, nested)
+    return overrides
 
 
 def _group(words: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
@@ -77,7 +79,7 @@ def _group(words: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
             key, values = negated, ["false"]
         while rest and not rest[0].startswith("--") and _takes(key, values, rest[0]):
             values.append(rest.pop(0))
-        if not values and not _is_switch(key) and key not in _LISTS and _setting(key) is not None:
+        if not values and not _is_switch(key) and key not in _LISTS and (key in _TEXT or _setting(key)):
             raise ConfigError(f"--{flag} needs a value")
         yield key, values
 

@@ -1,18 +1,17 @@
-"""Arguments and exit statuses."""
+"""Arguments and exit statuses. Each command is imported only when it is used, so that `--help` is quick."""
 
 import argparse
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from asyncrl.cli.flags import config_from, document_settings
+from asyncrl.cli.flags import config_from, document_settings, overrides_from
 from asyncrl.errors import AsyncRLError, ConfigError
 
 _FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
-_COMMANDS = {
-    "train": "Train a policy. Flags override the config file, and a value is written as in TOML.",
-}
+_SETTINGS = "[ENV] [--config FILE] [--SETTING VALUE ...]"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -23,7 +22,7 @@ class _Parser(argparse.ArgumentParser):
 def main() -> NoReturn:
     try:
         status = _dispatch(sys.argv[1:])
-    except AsyncRLError as error:
+    except (AsyncRLError, OSError) as error:
         from asyncrl.cli.console import printable
 
         print(f"asyncrl: error: {printable(str(error))}", file=sys.stderr)
@@ -33,25 +32,60 @@ def main() -> NoReturn:
     sys.exit(status)
 
 
-def _dispatch(words: Sequence[str]) -> int:
-    if not words or words[0] not in _COMMANDS or {"-h", "--help"} & set(words):
-        _parser().parse_args([*words[:1], "--help"] if words[1:] and words[0] in _COMMANDS else words)
-    config = config_from(words[1:])
+def _dispatch(words: Sequence[str]) -> Any:
     sys.path.insert(
         0, str(Path.cwd())
     )  # so that "module:factory" finds the user's module, as with `python -m`
-
-    from asyncrl.cli.train import train
-
-    return train(config)
+    command, rest = words[0] if words else "", words[1:]
+    if command in ("train", "check"):
+        if {"-h", "--help"} & set(rest):
+            _parser().parse_args([command, "--help"])
+        config = config_from(rest)
+        return getattr(import_module(f"asyncrl.cli.{command}"), command)(config)
+    if command == "eval":
+        options, flags = _parser().parse_known_args(words)
+        return import_module("asyncrl.cli.evaluate").evaluate(options, overrides_from(flags))
+    options = _parser().parse_args(words)
+    return import_module("asyncrl.cli.export").export(options)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="asyncrl", description="Reinforcement learning on asyncio actors.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, purpose in _COMMANDS.items():
-        usage = f"asyncrl {name} [ENV] [--config FILE] [--SETTING VALUE ...]"
-        command = commands.add_parser(name, help=purpose, description=purpose, usage=usage)
-        command.add_argument("--config", metavar="FILE", help="A TOML file of settings.")
-        document_settings(command)
+
+    def add(name: str, purpose: str, usage: str | None = None, more: str = "") -> argparse.ArgumentParser:
+        usage = usage and f"asyncrl {name} {usage}"
+        return commands.add_parser(
+            name, help=purpose, description=f"{purpose} {more}", usage=usage, allow_abbrev=False
+        )
+
+    train = add("train", "Train a policy, or continue a run.", _SETTINGS, "Flags override the config file.")
+    train.add_argument("--config", metavar="FILE", help="A TOML file of settings.")
+    document_settings(train)
+    add(
+        "check",
+        "Try an env for a few seconds, and suggest settings.",
+        _SETTINGS,
+        "It takes the settings of train.",
+    )
+
+    evaluate = add(
+        "eval",
+        "Evaluate a run's policy.",
+        more="Settings of train, such as --evaluation.timeout-s, work too.",
+    )
+    export = add("export", "Write a run's policy as a file that needs no asyncrl.")
+    for command in (evaluate, export):
+        command.add_argument(
+            "run_dir", metavar="RUN_DIR", type=Path, help="A run folder, or one checkpoint in it."
+        )
+        command.add_argument("--best", action="store_true", help="Use the best policy, not the latest.")
+    evaluate.add_argument("--episodes", metavar="N", help="Default: evaluation.duration, or 1 when watching.")
+    watch = evaluate.add_mutually_exclusive_group()
+    watch.add_argument("--render", action="store_true", help="Show the env in its own window.")
+    watch.add_argument("--video", metavar="FILE", type=Path, help="Record an .mp4 or .gif.")
+    export.add_argument(
+        "--format", choices=("pt2", "onnx"), help="Default: pt2 (torch.export), or by --output."
+    )
+    export.add_argument("--output", "-o", metavar="FILE", type=Path, help="Default: RUN_DIR/policy.FORMAT.")
     return parser

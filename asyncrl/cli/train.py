@@ -42,7 +42,7 @@ class _Command:
                     await thread.run(view.show, event)
 
     async def _handle_signals(self, starting: anyio.CancelScope) -> None:
-        """The first signal ends the run in order. A second exits at once, and the hosts clear themselves up."""
+        """The first signal saves and ends the run. A second exits at once: the hosts clear themselves up."""
         with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
             async for number in signals:
                 if self._status:

@@ -1,8 +1,10 @@
 """Configs to and from TOML."""
 
+import inspect
 import os
 import tomllib
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +12,11 @@ import tomli_w
 from msgspec.structs import asdict
 
 from asyncrl.config.schema import Config
-from asyncrl.config.section import Section
+from asyncrl.config.section import Section, merge
 from asyncrl.errors import ConfigError
+
+_NONE = "<None>"  # TOML has no null
+_OBJECT = "<object "
 
 
 def load_config(path: str | os.PathLike[str], /, **overrides: Any) -> Config:
@@ -27,21 +32,19 @@ def load_config(path: str | os.PathLike[str], /, **overrides: Any) -> Config:
         raise ConfigError(f"{path} is not UTF-8 text: save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"{path} is not valid TOML: {error}") from None
-    return Config(**merge(values, overrides))
+    return Config(**merge(_with_nones(values), overrides))
 
 
 def dump_config(config: Config) -> str:
-    """The config as TOML. An object that TOML cannot hold is written as its name or description."""
+    """The config as TOML. An object that TOML cannot hold is written as a description, in angle brackets."""
     return tomli_w.dumps(_plain(config))
 
 
-def merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """`base` with `overrides` laid over it, nested tables included."""
-    merged = dict(base)
-    for key, value in overrides.items():
-        both_tables = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
-        merged[key] = merge(base[key], value) if both_tables else value
-    return merged
+def is_description(value: object) -> bool:
+    """Whether `value`, or anything in it, only stands for an object that could not be recorded."""
+    if isinstance(value, Mapping | list):
+        return any(map(is_description, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, str) and value.startswith(_OBJECT)
 
 
 def name_of(value: object) -> str:
@@ -50,19 +53,42 @@ def name_of(value: object) -> str:
         return value
     if hasattr(value, "__qualname__"):
         return f"{value.__module__}:{value.__qualname__}"
-    return f"<{type(value).__qualname__} object>"
+    return (
+        f"<{type(value).__qualname__}>"
+        if not isinstance(value, partial)
+        else f"<partial {name_of(value.func)}>"
+    )
+
+
+def _recorded_env(env: object) -> str:
+    """A name that finds the env again from any folder, or else its description."""
+    name = name_of(env)
+    location, _, factory = name.rpartition(":")
+    if location.endswith(".py"):
+        return f"{Path(location).expanduser().absolute()}:{factory}"
+    importable = isinstance(env, str) or not ("<" in name or location == "__main__" or inspect.ismethod(env))
+    return name if importable else f"{_OBJECT}{name}>"
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Section):
         tag = {"name": value.name} if hasattr(value, "name") else {}
-        return _plain(tag | asdict(value))
+        given = {key: item for key, item in (tag | asdict(value)).items() if item is not None}
+        return {key: _recorded_env(item) if key == "env" else _plain(item) for key, item in given.items()}
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items() if item is not None}
+        return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if getattr(value, "shape", None) == () and hasattr(value, "item"):  # a NumPy scalar
         return _plain(value.item())
-    return value if isinstance(value, bool | int | float) else name_of(value)
+    if isinstance(value, str | bool | int | float):
+        return value
+    return _NONE if value is None else f"{_OBJECT}{name_of(value)}>"
+
+
+def _with_nones(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_nones(item) for key, item in value.items()}
+    return list(map(_with_nones, value)) if isinstance(value, list) else None if value == _NONE else value

@@ -1,13 +1,12 @@
 """Every setting. The docstrings are the text of `--help` and of the config reference."""
 
-from collections.abc import Callable
 from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from msgspec import Meta, field
-from msgspec.structs import force_setattr, replace
+from msgspec.structs import replace
 
-from asyncrl.config.section import Section
+from asyncrl.config.section import EnvName, Section, merge
 from asyncrl.errors import ConfigError
 
 DEFAULT_ENV_STEPS = 1_000_000
@@ -22,7 +21,7 @@ Schedule = Fraction | Annotated[tuple[tuple[Natural, Fraction], ...], Meta(min_l
 """A constant, or `(env_steps, value)` points with straight lines between them."""
 
 
-class PPO(Section):
+class PPO(Section, frozen=True, kw_only=True):
     """Proximal policy optimisation. A schedule is a number or [[env_steps, value], ...], joined by lines."""
 
     path = "algorithm"
@@ -78,7 +77,7 @@ class PPO(Section):
         return replace(self, **{key: value for key, value in defaults.items() if getattr(self, key) is None})
 
 
-class Model(Section):
+class Model(Section, frozen=True, kw_only=True):
     """The networks. Images go through a CNN, and everything else is flattened."""
 
     path = "model"
@@ -87,11 +86,17 @@ class Model(Section):
     """Layer widths of the policy MLP and of the value MLP. Default: [64, 64], or [] after a CNN alone."""
     activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"
     """The activation of the MLPs."""
+    initial_std: Annotated[float, Meta(gt=0, le=1000)] = 0.5
+    """The deviation of continuous actions at the start, where the bounds are 1 from the centre."""
     normalize_observations: bool = True
     """Scale Box observations by their running mean and deviation. Images are scaled by their bounds."""
 
+    def resolved(self, *, only_images: bool) -> Self:
+        """A copy with the defaults that depend on the env filled in."""
+        return replace(self, hidden=() if only_images else (64, 64)) if self.hidden is None else self
 
-class Runners(Section):
+
+class Runners(Section, frozen=True, kw_only=True):
     """Where and how experience is collected."""
 
     path = "runners"
@@ -120,7 +125,7 @@ class Runners(Section):
             )
 
 
-class Faults(Section):
+class Faults(Section, frozen=True, kw_only=True):
     """What happens when an env raises, hangs, dies or returns bad data."""
 
     path = "faults"
@@ -144,53 +149,105 @@ class Faults(Section):
     """Rebuild each env after this many episodes, to contain a leak. Default: never."""
 
 
-class Stop(Section):
+class Evaluation(Section, frozen=True, kw_only=True):
+    """Episodes played with frozen weights, on envs of their own, beside the training."""
+
+    path = "evaluation"
+
+    interval_steps: Natural | None = None
+    """Env steps between evaluations; 0 switches them off. Default: as often as 5% of the time allows."""
+    num_envs: Annotated[int, Meta(ge=1, le=65536)] | None = None
+    """Sub-envs for evaluation. Default: one for each episode, up to runners.num_envs; 1 if counting steps."""
+    duration: Count = 10
+    """The length of one evaluation."""
+    duration_unit: Literal["episodes", "steps"] = "episodes"
+    """What the duration counts."""
+    timeout_s: Positive = 120.0
+    """The deadline of one evaluation, building its envs included."""
+    greedy: bool = True
+    """Take the most likely actions, rather than sampling them."""
+    parallel: bool = True
+    """Go on training meanwhile. If false, training waits for each evaluation."""
+    env: EnvName | None = None
+    """Another env with the same spaces. Default: the training env."""
+    env_config: dict[str, Any] = field(default_factory=dict)
+    """Merged over the training env's env_config, unless evaluation has an env of its own."""
+
+
+class Checkpoint(Section, frozen=True, kw_only=True):
+    """Saving the run, so that training into the same folder continues it."""
+
+    path = "checkpoint"
+
+    interval_s: Positive = 60.0
+    """Time between checkpoints. There is also one at the start and at every orderly end."""
+    keep: Annotated[int, Meta(ge=2)] = 3
+    """How many of the newest to keep, besides the best."""
+
+
+class Stop(Section, frozen=True, kw_only=True):
     """When to stop: at the first rule that is met. With no rule, after 1,000,000 env steps."""
 
     path = "stop"
 
     env_steps: Count | None = None
-    """Training steps, rounded up to a whole batch."""
+    """Training steps, summed over resumes, and rounded up to a whole batch."""
     seconds: Positive | None = None
-    """Time spent training."""
+    """Time spent training since this launch, pauses left out."""
     episode_return: Reward | None = None
     """The mean return of the last 20 training episodes, once 20 have finished."""
+    eval_return: Reward | None = None
+    """The mean return of a complete evaluation."""
 
     def resolved(self) -> Self:
         """A copy that has at least one rule."""
         return replace(self, env_steps=DEFAULT_ENV_STEPS) if self == Stop() else self
 
 
-class Config(Section):
+class Config(Section, frozen=True, kw_only=True):
     """One run. Only `env` is required. In Python, a section is its Struct or a plain dict.
 
     Building a Config checks it, and raises `ConfigError` for an unknown key or a bad value.
     """
 
-    env: str | Callable[..., Any]
+    env: EnvName
     """A gymnasium id, "module:Id-v0", "module:factory" or "file.py:factory"; in Python, any callable."""
     env_config: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments for an id or a factory; the items of the EnvContext."""
     seed: Natural = 0
     """The root of every random stream."""
     run_dir: Annotated[str, Meta(min_length=1)] | None = None
-    """The run folder. Default: a new folder under ./runs."""
+    """The run folder. If it holds a checkpoint, that run continues. Default: a new folder under ./runs."""
     device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$", title="auto, cpu, cuda or cuda:N")] = (
         "auto"
     )
     """Where the learner runs. auto is CUDA if present, else the CPU."""
     deterministic: bool = False
     """The same seed gives the same weights. Envs then step together, with no policy lag, which is slower."""
+    tensorboard: bool = True
+    """Write TensorBoard files in the run folder."""
     algorithm: PPO = field(default_factory=PPO)
     model: Model = field(default_factory=Model)
     runners: Runners = field(default_factory=Runners)
     faults: Faults = field(default_factory=Faults)
+    evaluation: Evaluation = field(default_factory=Evaluation)
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
     stop: Stop = field(default_factory=Stop)
 
+    def for_evaluation(self) -> Self:
+        """The config of the evaluator's runner: its own env and number of envs, with no step left out."""
+        settings = self.evaluation
+        usual = min(settings.duration, self.runners.num_envs) if settings.duration_unit == "episodes" else 1
+        return replace(
+            self,
+            env=settings.env or self.env,
+            env_config=merge({} if settings.env else self.env_config, settings.env_config),
+            runners=replace(self.runners, num_env_runners=1, num_envs=settings.num_envs or usual),
+            faults=replace(self.faults, interrupted_episodes="keep"),
+        )
+
     def check(self) -> None:
-        if isinstance(self.env, str):
-            force_setattr(self, "env", self.env.strip())
-        if not callable(self.env) and not (isinstance(self.env, str) and self.env):
+        if self.stop.eval_return is not None and self.evaluation.interval_steps == 0:
             raise ConfigError(
-                f"env = {self.env!r}: expected a name such as 'CartPole-v1', or a callable that builds an env"
+                "stop.eval_return needs evaluation, which evaluation.interval_steps = 0 switches off"
             )

@@ -1,7 +1,7 @@
 """The base of config Structs, which checks keys and values however the Struct is built."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from functools import cache
 from typing import Any, ClassVar, TypeGuard
@@ -12,6 +12,8 @@ from msgspec.structs import FieldInfo, force_setattr
 from asyncrl.config.foreign_names import FOREIGN_NAMES
 from asyncrl.config.wording import allowed_values
 from asyncrl.errors import ConfigError
+
+EnvName = str | Callable[..., Any]
 
 
 class _ChecksKeys(msgspec.StructMeta):
@@ -24,9 +26,6 @@ class _ChecksKeys(msgspec.StructMeta):
                 raise ConfigError(f"{section.path_of(field.name)} is required")
         return super().__call__(*args, **values)
 
-    def __new__(mcs, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **options: Any) -> Any:
-        return super().__new__(mcs, name, bases, namespace, **{"frozen": True, "kw_only": True, **options})
-
 
 class Section(msgspec.Struct, metaclass=_ChecksKeys, frozen=True, kw_only=True):
     """A table of settings. Values are converted to their declared types, or refused."""
@@ -36,9 +35,9 @@ class Section(msgspec.Struct, metaclass=_ChecksKeys, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         for field in settings(type(self)):
-            if field.name != "env":  # msgspec has no type for "a string or a callable"
-                value = _convert(self.path_of(field.name), getattr(self, field.name), field.type)
-                force_setattr(self, field.name, value)
+            force_setattr(
+                self, field.name, _convert(self.path_of(field.name), getattr(self, field.name), field.type)
+            )
         self.check()
 
     def check(self) -> None:
@@ -58,9 +57,20 @@ def is_section(kind: object) -> TypeGuard[type[Section]]:
     return isinstance(kind, _ChecksKeys)
 
 
+def merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """`base` with `overrides` laid over it, nested tables included."""
+    merged = dict(base)
+    for key, value in overrides.items():
+        both_tables = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        merged[key] = merge(base[key], value) if both_tables else value
+    return merged
+
+
 def _convert(path: str, value: Any, kind: Any) -> Any:
     if is_section(kind):
         return _convert_section(path, value, kind)
+    if kind in (EnvName, EnvName | None):
+        return value if value is None and kind != EnvName else _convert_env(path, value)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     elif hasattr(value, "tolist"):  # NumPy scalars and arrays
@@ -69,6 +79,17 @@ def _convert(path: str, value: Any, kind: Any) -> Any:
         return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError:
         raise ConfigError(f"{path} = {value!r}: expected {allowed_values(kind)}") from None
+
+
+def _convert_env(path: str, value: Any) -> Any:
+    """msgspec has no type for "a string or a callable"."""
+    if isinstance(value, str) and value.strip():
+        return value.strip()
+    if callable(value):
+        return value
+    raise ConfigError(
+        f"{path} = {value!r:.80}: expected a name such as 'CartPole-v1', or a callable that builds an env"
+    )
 
 
 def _convert_section(path: str, value: Any, section: type[Section]) -> Section:

@@ -48,6 +48,8 @@ def _describe(info: types.Type) -> str:
 
 def _describe_number(info: types.IntType | types.FloatType) -> str:
     noun = "a whole number" if isinstance(info, types.IntType) else "a number"
+    if info.le is not None and info.gt is not None:
+        return f"{noun} above {info.gt:g}, up to {info.le:g}"
     if info.le is not None:
         return f"{noun} from {info.ge:g} to {info.le:g}"
     return f"{noun} above {info.gt:g}" if info.gt is not None else f"{noun}, {info.ge:g} or more"

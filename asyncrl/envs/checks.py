@@ -84,7 +84,7 @@ class ValueCheck:
             leaf.name: (np.array(leaf.starts), np.add(leaf.starts, leaf.sizes))
             for leaf in spec.observation.choices
         }
-        self._mask_starts = np.cumsum([0, *(n for leaf in spec.action.choices for n in leaf.sizes)])[:-1]
+        self._mask_starts = np.array(spec.choice_starts)
 
     def problems(self, observations: Columns, rewards: Array, masks: Array, live: Array) -> dict[int, str]:
         """Say what is wrong with each bad row. `live` marks the rows whose episodes go on."""

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 from anyio.abc import TaskGroup
@@ -11,16 +12,18 @@ from anyio.abc import TaskGroup
 from asyncrl.config import Config
 from asyncrl.envs import incidents
 from asyncrl.envs.board import SharedMemory
+from asyncrl.envs.errands import Errand, unwrap, wrap
 from asyncrl.envs.hosts.host import Ending, Host
 from asyncrl.envs.hosts.launcher import Launcher
+from asyncrl.envs.instance import FinalInfos
 from asyncrl.envs.layout import Layout
 from asyncrl.envs.members import Member, Notice, State
-from asyncrl.envs.messages import Close, Create, Created, Done, Failed, Misplaced, Refused, Report
+from asyncrl.envs.messages import Ask, Close, Create, Created, Done, Failed, Misplaced, Refused, Report
 from asyncrl.envs.roster import Roster
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.envs.trail import Trail
 from asyncrl.episodes.episode import End
-from asyncrl.errors import ConfigError
+from asyncrl.errors import ConfigError, EnvError
 from asyncrl.events import EnvFault, EnvRestart, EnvRetired, Event
 
 _GATHER_S = 1.0
@@ -48,6 +51,7 @@ class Fleet:
         self.wake = asyncio.Event()
         """Set whenever there is something new for the runner."""
         self.notices: list[Notice] = []
+        self.final_infos: FinalInfos = {}
         self.memory = SharedMemory(len(roster))
         self.members = [Member(i, has_worked=roster[i].recreated_worker) for i in range(len(roster))]
         self.hosts: list[Host] = []
@@ -106,10 +110,26 @@ class Fleet:
         self._take_down(self.members[index], End.ABANDONED)
         self._advance()
 
+    async def ask(self, errand: Errand) -> list[Any]:
+        """Run `errand` on each instance that exists, between its steps. Raises `EnvError` if it raises."""
+        parcel = wrap(errand, remote=self._remote)
+        futures = [
+            member.host.ask(Ask(member.index, parcel))
+            for member in self.members
+            if member.state in (State.UP, State.BUILDING) and member.host and member.host.accepting
+        ]
+        replies = [reply for future in futures if (reply := await asyncio.shield(future))]
+        for reply in replies:
+            if reply.error is not None:
+                raise EnvError(f"a call on the envs failed:\n{reply.error}")
+        return [unwrap(reply.answer) for reply in replies if reply.answer is not None]
+
     def _on_report(self, host: Host, report: Report | Ending) -> None:
         self.wake.set()
-        if isinstance(report, Done) and self._layout is None:
-            return
+        if isinstance(report, Done):
+            self.final_infos |= report.final_infos
+            if self._layout is None:
+                return
         try:
             match report:
                 case Done() if self._layout and host.last_tick:
@@ -173,7 +193,7 @@ class Fleet:
             message=failure.message,
             traceback=failure.traceback,
             exit_code=exit_code,
-            output=member.host.log.tail() if member.host and self._launcher.mode == "process" else "",
+            output=member.host.log.tail() if member.host and self._remote else "",
             **details,
         )
 
@@ -242,11 +262,14 @@ class Fleet:
             if member.host is not None and member.host.accepting and member.due <= now:
                 self._waiting.remove(member)
                 member.state = State.BUILDING
-                member.host.request(Create(member.index, self._roster[member.index], self.spec))
+                setup = [wrap(errand, remote=self._remote) for errand in self._roster.setup.values()]
+                member.host.request(Create(member.index, self._roster[member.index], self.spec, setup))
 
     def _new_host(self) -> Host:
-        number = len(self.hosts)
-        log = self._launcher.log(f"host-{self._roster[0].worker_index}-{number}")
+        number, first = len(self.hosts), self._roster[0]
+        log = self._launcher.log(
+            f"{'evaluation' if first.in_evaluation else 'runner'}-{first.worker_index}-host-{number}"
+        )
         idle = self.idle_hosts[number : number + 1]
         self.hosts.append(Host(self._connect, log, self.memory.heartbeat, idle, self._on_report))
         return self.hosts[-1]
@@ -257,6 +280,10 @@ class Fleet:
         self.host_numbers[member.index] = self.hosts.index(host)
         if member.state is State.DOWN:
             self._waiting.add(member)
+
+    @property
+    def _remote(self) -> bool:
+        return self._launcher.mode == "process"
 
     def _slots(self, member: Member) -> slice:
         width = self.spec.width if self.spec else 1

@@ -1,6 +1,9 @@
 """A gymnasium env, joined to its row of the board."""
 
 import random
+from collections.abc import Mapping
+from itertools import islice
+from numbers import Real
 from time import monotonic
 from typing import Any
 
@@ -21,6 +24,9 @@ from asyncrl.envs.checks import BadData, find_mask, flat_mask, leaf_value
 from asyncrl.envs.spaces import ChoiceLeaf, EnvSpec
 
 NOTHING_TO_DO: Any = object()
+FinalInfos = dict[int, dict[str, float]]
+
+_MOST_INFO_KEYS = 64
 
 
 class Instance:
@@ -30,13 +36,16 @@ class Instance:
     Both run once for each env step, so they write through memoryviews, which are quicker than NumPy.
     """
 
-    def __init__(self, env: Any, spec: EnvSpec, memory: SharedMemory, index: int, seed: int) -> None:
+    def __init__(
+        self, env: Any, spec: EnvSpec, memory: SharedMemory, index: int, seed: int, final_infos: FinalInfos
+    ) -> None:
         self.env = env
         self._spec, self._index, self._row = spec, index, index * spec.width
         self._board = board = memory.board(spec)
         self._commands, self._outcomes = board.commands.data, board.outcomes.data
-        self._rewards = board.rewards.data
-        self._phases, self._since = memory.heartbeat.phases.data, memory.heartbeat.since.data
+        self._rewards: Any = board.rewards.data
+        self._phases = memory.heartbeat.phases.data
+        self._since: Any = memory.heartbeat.since.data
         self._leaves = [(leaf, board.observations[leaf.name]) for leaf in spec.observation.leaves]
         self._discrete = {
             leaf.name for leaf in spec.action.leaves if isinstance(leaf, ChoiceLeaf) and not leaf.shape
@@ -45,6 +54,7 @@ class Instance:
         self._masked = False
         self._next_seed, self._seeds = seed, random.Random(seed)
         self._stepping = False
+        self._final_infos = final_infos
         self._rows = slice(self._row, self._row + spec.width)
         board.commands[self._rows] = 0
         board.masks[self._rows] = True
@@ -69,10 +79,20 @@ class Instance:
         observation, reward, terminated, truncated, info = unpack_step(result)
         self._write(row, observation, info)
         try:
+            if info and (terminated or truncated):
+                self._note_final_info(row, info)
             self._rewards[row] = reward.item() if type(reward) is np.ndarray else reward
             self._outcomes[row] = TERMINATED if terminated else TRUNCATED if truncated else STEPPED
         except (TypeError, ValueError, OverflowError):
             raise BadData(f"step() must give one reward and two flags, not {result[1:4]!r:.200}") from None
+
+    def _note_final_info(self, row: int, info: Any) -> None:
+        numbers = (
+            (str(key).encode(errors="replace").decode(), float(value))
+            for key, value in (info.items() if isinstance(info, Mapping) else ())
+            if isinstance(value, Real | np.bool_) and -1e300 < float(value) < 1e300
+        )
+        self._final_infos[row] = dict(islice(numbers, _MOST_INFO_KEYS))
 
     def _begin(self, phase: int) -> None:
         self._phases[self._index], self._since[self._index] = phase, monotonic()
@@ -114,9 +134,8 @@ def unpack_reset(result: Any) -> tuple[Any, Any]:
 
 
 def unpack_step(result: Any) -> Any:
-    if type(result) is tuple or isinstance(result, tuple | list):
-        if len(result) == 5:
-            return result
+    if isinstance(result, (tuple, list)) and len(result) == 5:
+        return result
     raise BadData(
         f"step() must return (observation, reward, terminated, truncated, info), not {result!r:.200}"
     )

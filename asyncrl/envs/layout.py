@@ -1,8 +1,8 @@
 """How many sub-envs share a host."""
 
 import math
+from collections.abc import Sequence
 from statistics import median
-
 
 from asyncrl.config import Config
 from asyncrl.envs.hosts.host import Host
@@ -62,6 +62,11 @@ class Layout:
             return True
         if len(self._calls) < _TIMED_CALLS:
             return None
-        wall_s = median(call.wall_s for call in self._calls)
-        blocked_s = median(call.wall_s - call.cpu_s for call in self._calls)
-        return wall_s > _SLOW_S or blocked_s > _BLOCKED_S
+        return needs_own_host(self._calls)
+
+
+def needs_own_host(calls: Sequence[Done]) -> bool:
+    """Whether an env with these timings is slow, or waits on something outside it."""
+    wall_s = median(call.wall_s for call in calls)
+    blocked_s = median(call.wall_s - call.cpu_s for call in calls)
+    return wall_s > _SLOW_S or blocked_s > _BLOCKED_S

@@ -11,9 +11,11 @@ from asyncrl.envs.spaces import EnvSpec
 from asyncrl.events import FaultKind, FaultPhase
 
 T = TypeVar("T")
+Parcel = bytes | list[Any]
+"""See `errands.wrap`."""
 
 
-class _Message(msgspec.Struct, tag=True, array_like=True, frozen=True):
+class _Message(msgspec.Struct, tag=True, array_like=True):
     pass
 
 
@@ -22,10 +24,17 @@ class Create(_Message):
     identity: Identity
     expected: EnvSpec | None
     """None for the first env, which sets the spec for the rest."""
+    setup: list[Parcel]
+    """Errands to run on the new env."""
 
 
 class Tick(_Message):
     """Carry out the commands on the board."""
+
+
+class Ask(_Message):
+    index: int
+    errand: Parcel
 
 
 class Close(_Message):
@@ -36,7 +45,7 @@ class Quit(_Message):
     """Close every env and exit."""
 
 
-Request = Create | Tick | Close | Quit
+Request = Create | Tick | Ask | Close | Quit
 
 
 class Started(_Message):
@@ -76,6 +85,12 @@ class Done(_Message):
 
     wall_s: float
     cpu_s: float
+    final_infos: dict[int, dict[str, float]] = {}
+    """For each slot whose episode ended, the numbers in its last `info`."""
+    answer: Parcel | None = None
+    """The result of an errand, unless its env was not there."""
+    error: str | None = None
+    """What the errand raised instead."""
 
 
 class Exited(_Message):

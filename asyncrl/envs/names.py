@@ -44,6 +44,7 @@ def resolve(name: str) -> Registration | Callable[..., Any]:
 
 
 def _registration(env_id: str) -> Registration:
+    importlib.import_module("asyncrl.envs.drills")  # registers our own ids
     if not _find_id(env_id) and _ATARI_ID.fullmatch(env_id) and importlib.util.find_spec("ale_py"):
         importlib.import_module("ale_py")
     if found := _find_id(env_id):

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from typing import Any
 
 import anyio
 import numpy as np
@@ -11,11 +12,12 @@ from asyncrl.actors.supervisor import unwrapped_errors
 from asyncrl.config import Config
 from asyncrl.envs.board import NO_SEED, RESET, STARTED, STEP, TERMINATED
 from asyncrl.envs.checks import ValueCheck
+from asyncrl.envs.errands import Errand
 from asyncrl.envs.fleet import Fleet
 from asyncrl.envs.hosts.host import Host
 from asyncrl.envs.hosts.launcher import Launcher
 from asyncrl.envs.members import Notice, State
-from asyncrl.envs.messages import Failed, Tick
+from asyncrl.envs.messages import Done, Failed, Tick
 from asyncrl.envs.roster import Roster
 from asyncrl.episodes.chunks import Array, Columns, take
 from asyncrl.events import Event, RunWarning
@@ -77,6 +79,19 @@ class EnvPool:
     @property
     def settled(self) -> bool:
         return self._fleet.settled
+
+    @property
+    def last_call(self) -> Done | None:
+        """How long the first host's last tick took."""
+        return self._fleet.hosts[0].last_tick
+
+    def final_info(self, slot: int) -> dict[str, float]:
+        """The numbers in the last `info` of the episode that has just ended in `slot`."""
+        return self._fleet.final_infos.pop(slot, {})
+
+    async def ask(self, errand: Errand) -> list[Any]:
+        """The results of running `errand` on each live instance. Raises `EnvError` if it raises."""
+        return await self._fleet.ask(errand)
 
     def reset(self, slots: Array, seeds: Array | int = NO_SEED) -> None:
         self._queued[slots], self._board.seeds[slots] = RESET, seeds
@@ -175,7 +190,7 @@ async def open_pool(
                     if fleet.error is not None:
                         raise fleet.error
                 pool = EnvPool(fleet, config.faults.recycle_episodes)
-                if pool.size != len(roster):
+                if pool.size != len(roster) and not roster[0].in_evaluation:
                     emit(
                         RunWarning(
                             message=f"each VectorEnv has {pool.spec.width} sub-envs, so a runner has "

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from asyncrl.envs.context import Identity
+from asyncrl.envs.errands import Errand
 from asyncrl.seeding import Stream, derive_seed
 
 
@@ -12,6 +13,8 @@ class Roster:
     def __init__(self, identities: Sequence[Identity], seed: int) -> None:
         self._identities = list(identities)
         self._seed = seed
+        self.setup: dict[str, Errand] = {}
+        """What is done to each new instance, such as setting a curriculum's level."""
 
     @classmethod
     def split(cls, num_envs: int, num_workers: int, seed: int) -> list["Roster"]:
@@ -28,6 +31,14 @@ class Roster:
             rosters.append(cls(identities, seed))
             first += size
         return rosters
+
+    @classmethod
+    def for_evaluation(cls, num_envs: int, first_env_index: int, seed: int) -> "Roster":
+        indices = range(num_envs)
+        return cls(
+            [Identity(vector_index=i, env_index=first_env_index + i, in_evaluation=True) for i in indices],
+            seed,
+        )
 
     @classmethod
     def join(cls, rosters: Sequence["Roster"]) -> "Roster":
@@ -51,8 +62,8 @@ class Roster:
             self._identities[index], restarts=self._identities[index].restarts + 1
         )
 
-    def renew_all(self) -> None:
-        """Move every sub-env on, for a restarted runner."""
+    def renew_all(self, *, after_failure: bool = True) -> None:
+        """Move every sub-env on, for a runner that starts again."""
         self._identities = [
-            replace(i, restarts=i.restarts + 1, recreated_worker=True) for i in self._identities
+            replace(i, restarts=i.restarts + 1, recreated_worker=after_failure) for i in self._identities
         ]

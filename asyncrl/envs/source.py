@@ -17,7 +17,6 @@ from asyncrl.errors import ConfigError
 
 _CONTEXT_NAMES = {"config", "env_config", "ctx", "context"}
 _MAKE_ARGUMENTS = {"max_episode_steps", "disable_env_checker"}
-_ATARI_FRAME_SKIP = 4
 
 
 class EnvSource:
@@ -83,14 +82,13 @@ class EnvSource:
         return lambda context: factory(**context)
 
     def _atari_builder(self, registration: Registration) -> Callable[[EnvContext], Any]:
-        """ALE's vector env does the standard preprocessing. One game in each keeps faults and seeds apart."""
-        from ale_py.vector_env import AtariVectorEnv
+        from ale_py.vector_env import AtariVectorEnv  # an extra
 
-        # Rewards are clipped for the learner only, so that returns are the game's own score.
-        fixed = {"num_envs": 1, "num_threads": 1, "reward_clipping": False, "frameskip": _ATARI_FRAME_SKIP}
-        keywords = registration.kwargs | fixed
-        self._check_keywords(AtariVectorEnv, {*keywords, *self.env_config})
-        return lambda context: AtariVectorEnv(**keywords | context)
+        from asyncrl.envs import atari
+
+        keywords = registration.kwargs | atari.STANDARD
+        self._check_keywords(AtariVectorEnv, {*keywords, *self.env_config} - {"render_mode"})
+        return lambda context: atari.Atari(**keywords | context)
 
     def _check_keywords(self, factory: Callable[..., Any], keywords: set[str]) -> None:
         signature = inspect.signature(factory)

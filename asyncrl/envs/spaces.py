@@ -1,12 +1,13 @@
 """Gymnasium spaces as flat lists of leaves, each of which is one column."""
 
+from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from msgspec import Struct
 
-from asyncrl.episodes.chunks import Columns
 from asyncrl.errors import ConfigError
 
 _SUPPORTED = "Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them"
@@ -32,18 +33,18 @@ class _Leaf(Struct, frozen=True, tag=True):
         return value
 
 
-class BoxLeaf(_Leaf):
+class BoxLeaf(_Leaf, frozen=True):
     low: tuple[float, ...] = ()
     """Flattened. Only actions have bounds here, since nothing depends on an observation's."""
     high: tuple[float, ...] = ()
 
 
-class ImageLeaf(_Leaf):
+class ImageLeaf(_Leaf, frozen=True):
     peak: float | None
     """The largest magnitude of a pixel, if the space bounds it."""
 
 
-class ChoiceLeaf(_Leaf):
+class ChoiceLeaf(_Leaf, frozen=True):
     """Discrete, MultiDiscrete or MultiBinary: each element is one of `size` values, counted from `start`."""
 
     sizes: tuple[int, ...]
@@ -66,7 +67,11 @@ class Space(Struct, frozen=True):
     def has_images(self) -> bool:
         return any(isinstance(leaf, ImageLeaf) for leaf in self.leaves)
 
-    def nest(self, columns: Columns) -> Any:
+    @property
+    def only_images(self) -> bool:
+        return all(isinstance(leaf, ImageLeaf) for leaf in self.leaves)
+
+    def nest(self, columns: Mapping[str, Any]) -> Any:
         """Arrange one value for each leaf as the space does."""
         return _fill(self.nesting, columns)
 
@@ -83,13 +88,18 @@ class EnvSpec(Struct, frozen=True):
     def mask_size(self) -> int:
         return sum(sum(leaf.sizes) for leaf in self.action.choices)
 
+    @property
+    def choice_starts(self) -> list[int]:
+        """Where each single choice begins in a mask."""
+        return [0, *accumulate(size for leaf in self.action.choices for size in leaf.sizes)][:-1]
+
     def difference(self, other: "EnvSpec") -> str | None:
         """Say how `other` is unlike this, if it is."""
         if other == self:
             return None
         ours, theirs = ((*spec.observation.leaves, *spec.action.leaves, spec.width) for spec in (self, other))
         expected, found = next(((a, b) for a, b in zip(ours, theirs, strict=False) if a != b), (self, other))
-        return f"all sub-envs must have the same spaces and size, but one has {found} and another {expected}"
+        return f"expected {expected}, found {found}"
 
 
 def describe(observation_space: Any, action_space: Any, width: int = 1) -> EnvSpec:
@@ -150,7 +160,7 @@ def channels_last(shape: tuple[int, ...]) -> bool:
     return last <= first
 
 
-def _fill(nesting: Any, values: Columns) -> Any:
+def _fill(nesting: Any, values: Mapping[str, Any]) -> Any:
     if isinstance(nesting, str):
         return values[nesting]
     if isinstance(nesting, dict):

@@ -18,7 +18,7 @@ from asyncrl.envs.board import (
     SharedMemory,
 )
 from asyncrl.envs.checks import MASK_KEY, BadData, find_mask, leaf_value
-from asyncrl.envs.instance import NOTHING_TO_DO, Instance, unpack_reset, unpack_step
+from asyncrl.envs.instance import NOTHING_TO_DO, FinalInfos, Instance, unpack_reset, unpack_step
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.episodes.chunks import Array, Columns, take
 
@@ -29,8 +29,10 @@ class VectorInstance(Instance):
     The sub-envs step together, so commands stay on the board until every row has one.
     """
 
-    def __init__(self, env: Any, spec: EnvSpec, memory: SharedMemory, index: int, seed: int) -> None:
-        super().__init__(env, spec, memory, index, seed)
+    def __init__(
+        self, env: Any, spec: EnvSpec, memory: SharedMemory, index: int, seed: int, final_infos: FinalInfos
+    ) -> None:
+        super().__init__(env, spec, memory, index, seed, final_infos)
         # `metadata` may be shared with other envs of the class, so the attribute is the better witness.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
@@ -90,8 +92,11 @@ class VectorInstance(Instance):
         outcomes = np.where(terminated, TERMINATED, np.where(truncated, TRUNCATED, STEPPED))
         outcomes[self._resetting] = STARTED
         self._ended = outcomes >= TERMINATED
-        if self._mode is AutoresetMode.SAME_STEP and self._ended.any():
-            self._swap_in_final_observations(infos)
+        if self._ended.any():
+            if self._mode is AutoresetMode.SAME_STEP:
+                self._swap_in_final_observations(infos)
+            for i in np.flatnonzero(self._ended).tolist():
+                self._note_final_info(self._row + i, _sub_info(infos.get("final_info", infos), i))
         self._board.rewards[self._rows] = np.where(self._resetting, 0.0, rewards)
         self._board.outcomes[self._rows] = outcomes
 
@@ -103,9 +108,9 @@ class VectorInstance(Instance):
             k: v.copy() for k, v in take(self._board.observations, self._rows).items()
         }
         self._first_masks = self._board.masks[self._rows].copy()
-        for i in np.flatnonzero(self._ended):
+        for i in np.flatnonzero(self._ended).tolist():
             self._write(
-                self._row + i, _item(infos["final_obs"], i), _mask_info(infos.get("final_info", {}), i)
+                self._row + i, _item(infos["final_obs"], i), _sub_info(infos.get("final_info", {}), i)
             )
 
     def _write_batch(self, observations: Any, infos: Any, chosen: Array) -> None:
@@ -113,8 +118,8 @@ class VectorInstance(Instance):
         for leaf, column in self._leaves:
             column[self._rows][rows] = leaf_value(leaf, observations, (len(chosen), *leaf.shape))[rows]
         if self._maskable and (self._masked or find_mask(observations, infos) is not None):
-            for i in np.flatnonzero(chosen):
-                self._write_mask(self._row + i, find_mask(_item(observations, i), _mask_info(infos, i)))
+            for i in np.flatnonzero(chosen).tolist():
+                self._write_mask(self._row + i, find_mask(_item(observations, i), _sub_info(infos, i)))
 
 
 def _item(batch: Any, index: int) -> Any:
@@ -123,7 +128,12 @@ def _item(batch: Any, index: int) -> Any:
     return tuple(_item(part, index) for part in batch) if isinstance(batch, tuple) else batch[index]
 
 
-def _mask_info(infos: Any, index: int) -> dict[str, Any]:
-    """One sub-env's info, as far as masks go. `_key` says which sub-envs gave `key`."""
-    given = MASK_KEY in infos and (f"_{MASK_KEY}" not in infos or infos[f"_{MASK_KEY}"][index])
-    return {MASK_KEY: _item(infos[MASK_KEY], index)} if given else {}
+def _sub_info(infos: Any, index: int) -> dict[str, Any]:
+    """One sub-env's mask and arrays. `_key` says which sub-envs gave `key`."""
+    return {
+        key: _item(value, index)
+        for key, value in infos.items()
+        if (key == MASK_KEY or (isinstance(value, np.ndarray) and value.ndim == 1 and index < len(value)))
+        and not str(key).startswith("_")
+        if f"_{key}" not in infos or infos[f"_{key}"][index]
+    }

@@ -11,10 +11,23 @@ from typing import Any
 from gymnasium.vector import VectorEnv
 from msgspec.structs import asdict
 
-from asyncrl.envs.board import IN_CLOSE, IN_CREATE, PHASES, SharedMemory
+from asyncrl.envs.board import IN_CLOSE, IN_CREATE, IN_STEP, PHASES, SharedMemory
 from asyncrl.envs.checks import BadData
-from asyncrl.envs.instance import NOTHING_TO_DO, Instance
-from asyncrl.envs.messages import Close, Create, Created, Done, Failed, Misplaced, Refused, Report, Tick
+from asyncrl.envs.errands import unwrap, wrap
+from asyncrl.envs.instance import NOTHING_TO_DO, FinalInfos, Instance
+from asyncrl.envs.messages import (
+    Ask,
+    Close,
+    Create,
+    Created,
+    Done,
+    Failed,
+    Misplaced,
+    Parcel,
+    Refused,
+    Report,
+    Tick,
+)
 from asyncrl.envs.protocol import is_async_env
 from asyncrl.envs.spaces import EnvSpec, describe
 from asyncrl.envs.vector import VectorInstance
@@ -42,17 +55,23 @@ class Worker:
         self._build, self._memory, self._report, self._awaits = build, memory, report, awaits
         self._envs: dict[int, Any] = {}
         self._instances: dict[int, Instance] = {}
+        self._final_infos: FinalInfos = {}
 
-    async def handle(self, request: Create | Tick | Close) -> None:
+    async def handle(self, request: Create | Tick | Ask | Close) -> None:
         wall, cpu = time.perf_counter(), time.process_time()
+        answer = error = None
         match request:
             case Tick():
                 await self._tick()
             case Create():
                 await self._create(request)
+            case Ask():
+                answer, error = await self._answer(request)
             case Close(index):
                 await self._close(index)
-        self._report(Done(time.perf_counter() - wall, time.process_time() - cpu))
+        final_infos = self._final_infos.copy()
+        self._final_infos.clear()
+        self._report(Done(time.perf_counter() - wall, time.process_time() - cpu, final_infos, answer, error))
 
     async def close_all(self) -> None:
         for index in list(self._envs):
@@ -82,14 +101,32 @@ class Worker:
                 return self._report(Misplaced(index, is_async_env(env)))
             spec = _describe(env)
             if request.expected and (difference := request.expected.difference(spec)):
-                raise ConfigError(difference)
+                raise ConfigError(f"all sub-envs must have the same spaces and size: {difference}")
+            for errand in request.setup:
+                await self._run_errand(errand, env)
             kind = VectorInstance if isinstance(env, VectorEnv) else Instance
-            self._instances[index] = kind(env, spec, self._memory, index, request.identity.seed)
+            self._instances[index] = kind(
+                env, spec, self._memory, index, request.identity.seed, self._final_infos
+            )
             self._report(Created(index, None if request.expected else spec))
         except ConfigError as error:
             self._report(Refused(index, _text(str(error), _LONGEST_MESSAGE)))
         except BaseException as error:
             self._report_fault(index, error)
+
+    async def _answer(self, request: Ask) -> tuple[Parcel | None, str | None]:
+        if request.index not in self._instances:
+            return None, None
+        self._begin(request.index, IN_STEP)
+        try:
+            result = await self._run_errand(request.errand, self._envs[request.index])
+            return wrap(result, remote=isinstance(request.errand, bytes)), None
+        except Exception as error:
+            return None, _describe_error(error)[1]
+
+    async def _run_errand(self, errand: Parcel, env: Any) -> Any:
+        result = unwrap(errand)(env)
+        return await result if self._awaits and inspect.isawaitable(result) else result
 
     async def _close(self, index: int) -> None:
         self._instances.pop(index, None)
@@ -112,14 +149,17 @@ class Worker:
         phase = PHASES[self._memory.heartbeat.phases[index]]
         if isinstance(error, BadData):
             self._report(Failed(index, "bad_data", phase, _text(str(error), _LONGEST_MESSAGE)))
-            return
-        details = traceback.TracebackException.from_exception(error)
-        while len(details.stack) > 1 and Path(details.stack[0].filename).parent == _OWN_FOLDER:
-            del details.stack[0]
-        message = _text("".join(details.format_exception_only()).strip(), _LONGEST_MESSAGE)
-        self._report(
-            Failed(index, "exception", phase, message, _text("".join(details.format()), _LONGEST_TRACEBACK))
-        )
+        else:
+            self._report(Failed(index, "exception", phase, *_describe_error(error)))
+
+
+def _describe_error(error: BaseException) -> tuple[str, str]:
+    """A message and a traceback, which begins at the env's own code."""
+    details = traceback.TracebackException.from_exception(error)
+    while len(details.stack) > 1 and Path(details.stack[0].filename).parent == _OWN_FOLDER:
+        del details.stack[0]
+    message = "".join(details.format_exception_only()).strip()
+    return _text(message, _LONGEST_MESSAGE), _text("".join(details.format()), _LONGEST_TRACEBACK)
 
 
 def _ends_the_host(error: BaseException) -> bool:

@@ -1,19 +1,13 @@
 """The wire format: `Chunks` as MessagePack. The cost is per column, not per episode or step."""
 
 import msgspec
-import numpy as np
 from msgspec.structs import asdict
 
-from asyncrl.episodes.chunks import Array, Chunks
+from asyncrl.episodes.chunks import Chunks
+from asyncrl.episodes.packing import PackedArray
 from asyncrl.errors import FormatError
 
 WIRE_VERSION = 1
-
-
-class _Array(msgspec.Struct, array_like=True):
-    dtype: str
-    shape: tuple[int, ...]
-    data: memoryview
 
 
 class _Header(msgspec.Struct):
@@ -21,7 +15,7 @@ class _Header(msgspec.Struct):
 
 
 class _Message(_Header):
-    columns: dict[str, _Array | dict[str, _Array]]
+    columns: dict[str, PackedArray | dict[str, PackedArray]]
 
 
 _decode_header = msgspec.msgpack.Decoder(_Header).decode
@@ -30,9 +24,9 @@ _decode_message = msgspec.msgpack.Decoder(_Message).decode
 
 def encode(chunks: Chunks) -> bytes:
     columns = {
-        field: {name: _pack(leaf) for name, leaf in value.items()}
+        field: {name: PackedArray.of(leaf) for name, leaf in value.items()}
         if isinstance(value, dict)
-        else _pack(value)
+        else PackedArray.of(value)
         for field, value in asdict(chunks).items()
     }
     return msgspec.msgpack.encode(_Message(WIRE_VERSION, columns))
@@ -44,9 +38,9 @@ def decode(message: bytes) -> Chunks:
         version = _decode_header(message).version
         if version == WIRE_VERSION:
             fields = {
-                field: _unpack(value)
-                if isinstance(value, _Array)
-                else {k: _unpack(v) for k, v in value.items()}
+                field: value.view()
+                if isinstance(value, PackedArray)
+                else {k: v.view() for k, v in value.items()}
                 for field, value in _decode_message(message).columns.items()
             }
             return Chunks(**fields)  # type: ignore[arg-type]
@@ -55,11 +49,3 @@ def decode(message: bytes) -> Chunks:
     raise FormatError(
         f"the episodes are in format {version}, and this asyncrl reads {WIRE_VERSION}: upgrade it"
     )
-
-
-def _pack(array: Array) -> _Array:
-    return _Array(array.dtype.str, array.shape, array.ravel().view(np.uint8).data)
-
-
-def _unpack(array: _Array) -> Array:
-    return np.frombuffer(array.data, array.dtype).reshape(array.shape)

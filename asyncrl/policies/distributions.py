@@ -26,10 +26,10 @@ class Gaussian(nn.Module):
     Samples are (B, size).
     """
 
-    def __init__(self, leaf: BoxLeaf) -> None:
+    def __init__(self, leaf: BoxLeaf, initial_std: float) -> None:
         super().__init__()
         self.size = leaf.size
-        self.log_std = nn.Parameter(torch.zeros(leaf.size))
+        self.log_std = nn.Parameter(torch.full((leaf.size,), math.log(initial_std)))
 
     def mode(self, mean: Tensor) -> Tensor:
         return mean
@@ -87,17 +87,17 @@ class Categorical(nn.Module):
     def _by_choice(self, logits: Tensor) -> Tensor:
         if self._ragged:
             logits = logits.index_select(1, self.layout).masked_fill(self.padding, 2 * _FORBIDDEN)
-        return logits if len(self._shape) == 1 else logits.unflatten(1, self._shape)
+        return logits if len(self._shape) == 1 else torch.unflatten(logits, 1, self._shape)
 
 
 class ActionDistribution(nn.Module):
     """One distribution for each leaf of an action space, independent given the observation."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, initial_std: float) -> None:
         super().__init__()
         self._names = [leaf.name for leaf in space.leaves]
         self._parts = [
-            Gaussian(leaf) if isinstance(leaf, BoxLeaf) else Categorical(leaf)  # type: ignore[arg-type]
+            Gaussian(leaf, initial_std) if isinstance(leaf, BoxLeaf) else Categorical(leaf)  # type: ignore[arg-type]
             for leaf in space.leaves
         ]
         self.parts = nn.ModuleList(self._parts)

@@ -36,12 +36,12 @@ def initialize(network: nn.Module, generator: torch.Generator) -> None:
     for layer in network.modules():
         if isinstance(layer, Linear | Conv2d):
             assert layer.bias is not None
-            nn.init.orthogonal_(layer.weight, layer.gain, generator)  # type: ignore[arg-type]
+            nn.init.orthogonal_(layer.weight, layer.gain, generator)
             nn.init.zeros_(layer.bias)
 
 
 def tanh(x: Tensor) -> Tensor:
-    """In place where it can be. A large batch on a CPU goes by way of sigmoid, which can be ten times faster."""
+    """In place. A large batch on a CPU goes by way of sigmoid, which can be ten times faster there."""
     if x.is_cpu and not torch.compiler.is_exporting() and x.numel() >= _MANY_ELEMENTS:
         return torch.add(_MINUS_ONE, x.add_(x).sigmoid_(), alpha=2)
     return x.tanh_()

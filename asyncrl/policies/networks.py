@@ -4,20 +4,13 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl.config import Model
-from asyncrl.envs.spaces import EnvSpec, ImageLeaf
+from asyncrl.envs.spaces import EnvSpec
 from asyncrl.policies.encoders import Encoder, Tensors
 from asyncrl.policies.layers import Mlp
 from asyncrl.policies.moments import RunningMoments
 
-_DEFAULT_HIDDEN = (64, 64)
 _RETURN_MEMORY_BATCHES = 30
 _SMALLEST_VARIANCE = 1e-8
-
-
-def hidden_widths(model: Model, spec: EnvSpec) -> tuple[int, ...]:
-    if model.hidden is not None:
-        return model.hidden
-    return () if all(isinstance(leaf, ImageLeaf) for leaf in spec.observation.leaves) else _DEFAULT_HIDDEN
 
 
 class Critic(nn.Module):
@@ -43,7 +36,9 @@ class Critic(nn.Module):
     def targets(self, returns: Tensor) -> Tensor:
         """Adapt the units to these returns, and express the returns in them."""
         mean, deviation = self.returns.mean.clone(), self._deviation
-        self.returns.update(returns)
+        self.returns.update(
+            returns.nan_to_num(0.0, 0.0, 0.0)
+        )  # such a batch is skipped, and must leave no NaN here
         weight, bias = self.layers.output.parameters()
         weight.mul_(deviation / self._deviation)
         bias.copy_((bias.double() * deviation + mean - self.returns.mean) / self._deviation)
@@ -59,7 +54,7 @@ class ActorCritic(nn.Module):
 
     def __init__(self, spec: EnvSpec, model: Model, outputs: int) -> None:
         super().__init__()
-        hidden = hidden_widths(model, spec)
+        hidden = model.resolved(only_images=spec.observation.only_images).hidden or ()
         self.encoder = Encoder(spec.observation)
         self.actor = Mlp(self.encoder.size, hidden, outputs, model.activation, output_gain=0.01)
         self.critic = Critic(self.encoder.size, hidden, model.activation)

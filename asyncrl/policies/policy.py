@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from asyncrl.config import Model
 from asyncrl.envs.checks import MASK_KEY, BadData, ValueCheck, find_mask, flat_mask, leaf_value
 from asyncrl.envs.spaces import BoxLeaf, ChoiceLeaf, EnvSpec, ImageLeaf, Leaf
-from asyncrl.episodes.chunks import Array, Columns
+from asyncrl.episodes.chunks import Array, Chunks, Columns
 from asyncrl.policies.connectors import Connector, Normalize, OffsetChoices, Pipeline, ScaleBox
 from asyncrl.policies.distributions import ActionDistribution
 from asyncrl.policies.encoders import Tensors
@@ -33,6 +33,9 @@ class Policy(nn.Module):
     Only `network` and `distribution` ever move to a GPU. The connectors stay on the CPU, with the envs.
     """
 
+    has_seen_masks: Tensor
+    """Whether any action was masked in training."""
+
     def __init__(self, spec: EnvSpec, model: Model, weights: Weights | int) -> None:
         """`weights` are loaded, or else they are the seed of new ones."""
         super().__init__()
@@ -41,9 +44,10 @@ class Policy(nn.Module):
             leaf for leaf in spec.observation.leaves if model.normalize_observations and _has_no_scale(leaf)
         ]
         self.from_env = Pipeline(Normalize(leaf) for leaf in normalized)  # type: ignore[arg-type]
-        self.distribution = ActionDistribution(spec.action)
+        self.distribution = ActionDistribution(spec.action, model.initial_std)
         self.network = ActorCritic(spec, model, self.distribution.size)
         self.to_env = Pipeline(filter(None, map(_connector_to_env, spec.action.leaves)))
+        self.register_buffer("has_seen_masks", torch.tensor(False))
         self.version = 0
         """The number of updates behind these weights."""
         self._check, self._random = ValueCheck(spec), np.random.default_rng()
@@ -60,7 +64,7 @@ class Policy(nn.Module):
     @property
     def is_large(self) -> bool:
         """Whether its cost is arithmetic rather than overhead, so that a GPU or more threads would help."""
-        return self.parameter_count >= _LARGE_PARAMETERS
+        return self.spec.observation.has_images or self.parameter_count >= _LARGE_PARAMETERS
 
     def settle(self) -> None:
         """Call this once every part is on its device for good, and not on a policy that is handed out.
@@ -70,6 +74,12 @@ class Policy(nn.Module):
         """
         for module in self.modules():
             vars(module).update({**module._parameters, **module._buffers, **module._modules})
+
+    def learn(self, chunks: Chunks) -> None:
+        """Update all that is learned from experience without gradients."""
+        self.from_env.learn(chunks)
+        if not chunks.masks.all():
+            self.has_seen_masks.fill_(True)
 
     def snapshot(self) -> Weights:
         return Weights(
@@ -101,12 +111,15 @@ class Policy(nn.Module):
         masks = np.ones((1, spec.mask_size), bool) if mask is None else flat_mask(spec, mask)[None]
         for problem in self._check.problems(columns, np.zeros(1), masks, np.ones(1, bool)).values():
             raise BadData(problem)
-        if greedy:
-            actions = to_arrays(self.forward(to_tensors(columns), mask_tensor(masks)))
-        else:
-            outputs = self._outputs(to_tensors(columns), mask_tensor(masks))
-            actions = self.actions_from(self.distribution.sample(outputs, self._random))
+        outputs = self._outputs(to_tensors(columns), mask_tensor(masks))
+        actions = self.actions_from(self.choose(outputs, None if greedy else self._random))
         return spec.action.nest({name: column[0] for name, column in actions.items()})
+
+    def choose(self, outputs: Tensor, random: np.random.Generator | None) -> Columns:
+        """Samples for masked outputs: drawn with `random`, or else the most likely ones."""
+        if random is None:
+            return to_arrays(self.distribution.mode(outputs))
+        return self.distribution.sample(outputs, random)
 
     def actions_from(self, samples: Columns) -> Columns:
         return samples | to_arrays(self.to_env.forward(to_tensors(samples)))

@@ -6,12 +6,13 @@ from contextlib import asynccontextmanager
 import numpy as np
 import torch
 from msgspec import Struct
+from msgspec.structs import replace
 
 from asyncrl.actors.thread import WorkerThread
 from asyncrl.algorithms.devices import claim_thread, send
-from asyncrl.config import Model
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.episodes.chunks import Array, Columns
+from asyncrl.errors import ConfigError
 from asyncrl.policies.policy import Policy, Weights, mask_tensor, to_arrays, to_tensors
 
 _CPU = torch.device("cpu")
@@ -31,10 +32,13 @@ class Actor:
     it is not acting for go on stepping, so groups of slots take turns by themselves.
     """
 
-    def __init__(self, policy: Policy, device: torch.device, thread: WorkerThread | None, seed: int) -> None:
+    def __init__(
+        self, policy: Policy, device: torch.device, thread: WorkerThread | None, seed: int | None
+    ) -> None:
+        """With no `seed`, it takes the most likely actions."""
         self._policy, self._device, self._thread = policy, device, thread
         policy.settle()
-        self._random = np.random.default_rng(seed)
+        self._random = None if seed is None else np.random.default_rng(seed)
 
     @property
     def version(self) -> int:
@@ -67,15 +71,18 @@ class Actor:
         else:
             outputs = policy.network.forward({k: send(v, self._device) for k, v in tensors.items()}).cpu()
         outputs = policy.distribution.masked(outputs, mask_tensor(masks))
-        samples = policy.distribution.sample(outputs, self._random)
+        samples = policy.choose(outputs, self._random)
         return Decisions(policy.actions_from(samples), samples, outputs.numpy())
 
 
 @asynccontextmanager
 async def open_actor(
-    spec: EnvSpec, model: Model, weights: Weights, device: torch.device, seed: int
+    original: Policy, spec: EnvSpec, device: torch.device, seed: int | None
 ) -> AsyncIterator[Actor]:
-    policy = Policy(spec, model, weights)
+    """Act with a copy of `original`. Raises `ConfigError` if it was made for other spaces than `spec`."""
+    if difference := replace(original.spec, width=spec.width).difference(spec):
+        raise ConfigError(f"the env does not suit the policy: {difference}")
+    policy = Policy(spec, original.model, original.snapshot())
     if not policy.is_large:
         yield Actor(policy, _CPU, None, seed)
         return

@@ -1,6 +1,9 @@
 """A runner's life in training: act with the newest weights, and feed the learner's queue."""
 
+import anyio
+
 from asyncrl.actors.channel import Channel
+from asyncrl.actors.gate import Gate
 from asyncrl.actors.latest import Latest
 from asyncrl.episodes.codec import encode
 from asyncrl.policies.policy import Weights
@@ -8,16 +11,22 @@ from asyncrl.runners.pacing import Pacer
 from asyncrl.runners.runner import IDLE, Runner
 
 
-async def feed(runner: Runner, weights: Latest[Weights], pacer: Pacer, queue: Channel[bytes]) -> None:
+async def feed(
+    runner: Runner, weights: Latest[Weights], pacer: Pacer, queue: Channel[bytes], gate: Gate
+) -> None:
     """Runs until it is cancelled, or the envs fail for good."""
     recorder = runner.recorder
     runner.pool.wake.set()
     with pacer.account(runner.pool.wake) as account:
         while True:
             await runner.wait()
+            await gate.wait()
             # No await may come between this check and the allowance, which is for the newest weights.
             while weights.value is not None and weights.value.version != runner.actor.version:
                 await runner.load(weights.value)
+            if gate.closed:
+                runner.pool.wake.set()
+                continue
             runner.receive()
             in_flight = runner.steps_in_flight
             pacer.update(account, in_flight=in_flight, held=recorder.steps)
@@ -34,3 +43,4 @@ async def feed(runner: Runner, weights: Latest[Weights], pacer: Pacer, queue: Ch
                         message = encode(chunks)
                         await queue.send(message, steps=chunks.steps, size=len(message))
                         pacer.update(account, in_flight=in_flight, held=recorder.steps, sent=chunks.steps)
+                        await anyio.lowlevel.checkpoint()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from asyncrl.actors.channel import Stopwatch
+from asyncrl.actors.stopwatch import Stopwatch
 
 
 @dataclass(eq=False)

@@ -12,6 +12,7 @@ from asyncrl.envs.pool import EnvPool, Results
 from asyncrl.envs.roster import Roster
 from asyncrl.episodes.chunks import Array, Chunks, concatenate
 from asyncrl.episodes.episode import End
+from asyncrl.episodes.score import Score
 from asyncrl.policies.policy import Weights
 from asyncrl.runners.acting import Actor, Decisions
 from asyncrl.runners.recorder import Recorder
@@ -22,26 +23,25 @@ DOWN, IDLE, RESETTING, WAITING, STEPPING = range(5)
 
 
 class Scorekeeper(Protocol):
-    def finished(self, returns: list[float], lengths: list[int]) -> None:
-        """These episodes came to their own end."""
+    def finished(self, slot: int, score: Score) -> None:
+        """The episode in this slot came to its own end."""
 
-    def interrupted(self, episodes: int) -> None:
-        """A fault cut these short. Their returns would mislead, so they are only counted."""
+    def interrupted(self, slots: Array) -> None:
+        """A fault cut these slots' episodes short. Their returns would mislead, so they are only counted."""
 
 
 class Runner:
     """The moves that training and sampling are both made of. The caller decides when to make them."""
 
-    def __init__(
-        self, config: Config, roster: Roster, pool: EnvPool, actor: Actor, score: Scorekeeper
-    ) -> None:
+    def __init__(self, config: Config, roster: Roster, pool: EnvPool, actor: Actor) -> None:
         self.pool, self.actor = pool, actor
+        self.score: Scorekeeper | None = None
         # The ids of one runner's life count up from a random start, so they differ from all others.
         self.recorder = Recorder(pool.size, roster.seed_for(Stream.EPISODE_IDS) << 32, roster[0].env_index)
         self.states = np.full(pool.size, DOWN, np.uint8)
         self._unrecorded: list[tuple[Array, Decisions]] = []
         self._returns = np.zeros(pool.size)
-        self._faults, self._lockstep, self._score = config.faults, config.deterministic, score
+        self._faults, self._lockstep = config.faults, config.deterministic
 
     @property
     def steps_in_flight(self) -> int:
@@ -53,16 +53,17 @@ class Runner:
         while not self.pool.failed and (self.pool.gathering or (self._lockstep and not self.pool.settled)):
             await self.pool.wait()
 
-    def receive(self) -> None:
-        """Record all that has come back from the envs."""
+    def receive(self) -> Results:
+        """Record all that has come back from the envs, and return it."""
         results, notices = self.pool.collect()
         if len(results.slots):
             self._record(results)
         for notice in sorted(notices, key=lambda notice: notice.slots.start):
             self._apply(notice)
+        return results
 
     def slots(self, state: int) -> Array:
-        return (self.states == state).nonzero()[0]
+        return np.equal(self.states, state).nonzero()[0]
 
     def reset(self, slots: Array, seeds: Array | int = NO_SEED) -> None:
         if len(slots):
@@ -102,11 +103,30 @@ class Runner:
         self._record_decisions()
         return self.recorder.take(steps)
 
-    def abandon(self) -> None:
-        """End every open episode. No env call may be in progress."""
-        if len(slots := np.flatnonzero(self.states >= WAITING)):
-            self.recorder.end(slots, End.ABANDONED)
-        self.states[self.states != DOWN] = IDLE
+    def abandon(self, slots: Array) -> None:
+        """End these slots' episodes, so that they can be reset. None may have an env call in progress."""
+        if len(playing := slots[self.states[slots] >= WAITING]):
+            self.recorder.end(playing, End.ABANDONED)
+        self.states[slots[self.states[slots] != DOWN]] = IDLE
+
+    async def start_afresh(self) -> None:
+        """Let the calls in progress finish, abandon every open episode, and forget all that is recorded."""
+        self.score = None
+        self.pool.wake.set()
+        while True:
+            await self.wait()
+            self.receive()
+            self.pool.submit()
+            # A VectorEnv leaves a command unanswered until all of its slots have one.
+            if not np.isin(self.states, (RESETTING, STEPPING)).any() or self.pool.settled:
+                break
+        self.abandon(np.arange(self.pool.size))
+        self.discard()
+
+    def discard(self) -> None:
+        """Forget the recorded steps."""
+        for _ in self.take(self.recorder.steps):
+            pass
 
     def _record_decisions(self) -> None:
         """Done for many ticks at once, which keeps the log-probabilities out of each tick's time."""
@@ -125,7 +145,12 @@ class Runner:
         ended = slots[outcomes >= TERMINATED]
         if len(ended):
             self.states[ended] = IDLE
-            self._score.finished(self._returns[ended].tolist(), self.recorder.lengths[ended].tolist())
+        if self.score is not None:
+            for slot in ended.tolist():
+                score = Score(
+                    self._returns.item(slot), self.recorder.lengths.item(slot), self.pool.final_info(slot)
+                )
+                self.score.finished(slot, score)
 
     def _apply(self, notice: Notice) -> None:
         slots = np.arange(notice.slots.start, notice.slots.stop)
@@ -136,7 +161,8 @@ class Runner:
     def _interrupt(self, slots: Array, end: End) -> None:
         if not len(slots):
             return
-        self._score.interrupted(len(slots))
+        if self.score is not None:
+            self.score.interrupted(slots)
         # An abandoned episode did nothing wrong: it only shared a host with the env that did.
         treatment = "keep" if end is End.ABANDONED else self._faults.interrupted_episodes
         if treatment == "drop":

@@ -1,11 +1,9 @@
 """Sampling by steps or by episodes, with no learner."""
 
-import numpy as np
-
 from asyncrl.episodes.chunks import concatenate
 from asyncrl.episodes.episode import Episode
 from asyncrl.errors import ConfigError
-from asyncrl.runners.runner import IDLE, RESETTING, STEPPING, WAITING, Runner
+from asyncrl.runners.runner import IDLE, RESETTING, WAITING, Runner
 
 
 class Sampler:
@@ -40,7 +38,7 @@ class Sampler:
 
     async def _episodes(self, count: int) -> list[Episode]:
         runner = self._runner
-        await self._abandon_open_episodes()
+        await runner.start_afresh()
         first_id, lockstep = runner.recorder.next_episode_id, runner.pool.spec.width > 1
         while True:
             started = runner.recorder.next_episode_id - first_id
@@ -55,17 +53,6 @@ class Sampler:
             await runner.act(runner.slots(WAITING))
             await runner.wait()
             runner.receive()
-
-    async def _abandon_open_episodes(self) -> None:
-        runner = self._runner
-        while True:
-            await runner.wait()
-            runner.receive()
-            if not np.isin(runner.states, (RESETTING, STEPPING)).any() or runner.pool.settled:
-                break
-            runner.pool.submit()
-        runner.abandon()
-        self._take(runner.recorder.steps)
 
     def _take(self, steps: int) -> list[Episode]:
         spec, parts = self._runner.pool.spec, list(self._runner.take(steps))

@@ -1,6 +1,5 @@
 """The training runners, each under a supervisor."""
 
-import traceback
 from collections.abc import Callable
 from functools import partial
 
@@ -8,6 +7,7 @@ import anyio
 import torch
 
 from asyncrl.actors.channel import Channel
+from asyncrl.actors.gate import Gate
 from asyncrl.actors.latest import Latest
 from asyncrl.actors.supervisor import supervise
 from asyncrl.config import Config
@@ -17,14 +17,16 @@ from asyncrl.envs.roster import Roster
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.errors import AsyncRLError, ConfigError, EnvError
 from asyncrl.events import Event, RunnerRestart, RunWarning
-from asyncrl.policies.policy import Weights
+from asyncrl.policies.policy import Policy, Weights
 from asyncrl.runners.acting import open_actor
 from asyncrl.runners.feeding import feed
 from asyncrl.runners.pacing import Pacer
 from asyncrl.runners.runner import Runner, Scorekeeper
+from asyncrl.runs.curriculum import Curriculum
 from asyncrl.seeding import Stream
 
 _ATTEMPTS = 3
+_REST_S, _REST_POLL_S = 1.0, 0.005
 
 
 class Crew:
@@ -35,7 +37,8 @@ class Crew:
         config: Config,
         launcher: Launcher,
         device: torch.device,
-        pacer: Pacer,
+        seed: int,
+        updates: int | None,
         score: Scorekeeper,
         emit: Callable[[Event], None],
     ) -> None:
@@ -43,18 +46,22 @@ class Crew:
         """Known once the first env is built."""
         self.weights: Latest[Weights] = Latest()
         """The runners wait for the first weights, and then pick up each new version."""
-        lag_steps = (config.algorithm.max_policy_lag + 1) * config.algorithm.batch_steps
+        self.gate = Gate()
+        max_lag = 0 if config.deterministic else config.algorithm.max_policy_lag
+        self.pacer = Pacer(config.algorithm.batch_steps, max_lag, updates)
+        lag_steps = (max_lag + 1) * config.algorithm.batch_steps
         self.queue: Channel[bytes] = Channel(
             steps=config.runners.queue_steps or lag_steps, size=config.runners.queue_mb * 1e6
         )
-        self.pools: set[EnvPool] = set()
+        self.pools: list[EnvPool] = []
         """One for each healthy runner."""
         self._config, self._launcher, self._device = config, launcher, device
-        self._pacer, self._score, self._emit = pacer, score, emit
-        self._rosters = Roster.split(config.runners.num_envs, config.runners.num_env_runners, config.seed)
+        self._score, self._emit = score, emit
+        self._rosters = Roster.split(config.runners.num_envs, config.runners.num_env_runners, seed)
         if config.deterministic:  # separate tasks would interleave their steps by timing
             self._rosters = [Roster.join(self._rosters)]
         self._at_work = len(self._rosters)
+        self.curriculum = Curriculum(self._rosters, self.pools)
 
     async def run(self) -> None:
         """Runs until it is cancelled. Raises once no runner can go on."""
@@ -62,18 +69,23 @@ class Crew:
             for roster in self._rosters:
                 group.start_soon(self._supervise, roster)
 
+    async def come_to_rest(self) -> None:
+        """With the gate closed, wait for the env calls in progress, but not for one that is stuck."""
+        with anyio.move_on_after(_REST_S):
+            while not all(pool.settled for pool in self.pools):
+                await anyio.sleep(_REST_POLL_S)
+
     async def _supervise(self, roster: Roster) -> None:
         worker_index = roster[0].worker_index
 
         def on_restart(error: Exception) -> None:
             roster.renew_all()
-            details = "".join(traceback.format_exception(error))
-            self._emit(RunnerRestart(worker_index=worker_index, message=repr(error), traceback=details))
+            self._emit(RunnerRestart.after(error, worker_index=worker_index))
 
         try:
             await supervise(
                 partial(self._run_one, roster),
-                progress=lambda: self._pacer.env_steps,
+                progress=lambda: self.pacer.env_steps,
                 on_restart=on_restart,
                 fatal=AsyncRLError,
                 attempts=_ATTEMPTS,
@@ -88,17 +100,17 @@ class Crew:
         config = self._config
         async with open_pool(config, roster, self._launcher, self._emit) as pool:
             if difference := (self.spec.value or pool.spec).difference(pool.spec):
-                raise ConfigError(difference)
+                raise ConfigError(f"all sub-envs must have the same spaces and size: {difference}")
             self.spec.publish(pool.spec)
-            weights, seed = await self.weights.get(), roster.seed_for(Stream.ACTING)
-            async with open_actor(pool.spec, config.model, weights, self._device, seed) as actor:
-                self.pools.add(pool)
-                try:
-                    await feed(
-                        Runner(config, roster, pool, actor, self._score),
-                        self.weights,
-                        self._pacer,
-                        self.queue,
-                    )
-                finally:
-                    self.pools.remove(pool)
+            self.pools.append(pool)
+            try:
+                weights = await self.weights.get()
+                policy = Policy(pool.spec, config.model, weights)
+                async with open_actor(
+                    policy, pool.spec, self._device, roster.seed_for(Stream.ACTING)
+                ) as actor:
+                    runner = Runner(config, roster, pool, actor)
+                    runner.score = self._score
+                    await feed(runner, self.weights, self.pacer, self.queue, self.gate)
+            finally:
+                self.pools.remove(pool)

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import re
+import shutil
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,11 +23,17 @@ RUNS = Path("runs")
 class RunFolder:
     """Every method blocks on the disk."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, is_new: bool) -> None:
         self.path = path
+        self.to_be_removed, self._is_new = False, is_new
         self.logs = path / "logs"
 
-    def write_config(self, config: Config) -> None:
+    def leave_untouched(self) -> None:
+        """The run was refused before it began, so a folder that was made for it goes again."""
+        self.to_be_removed = self._is_new
+
+    def begin(self, config: Config) -> None:
+        (self.path / "summary.json").unlink(missing_ok=True)
         text = f"# asyncrl run folder, format {FORMAT_VERSION}\n{dump_config(config)}"
         write_atomically(self.path / "config.toml", text.encode(errors="backslashreplace"))
 
@@ -47,6 +54,7 @@ def open_run_folder(config: Config) -> Iterator[RunFolder]:
     """Create the folder if need be, and keep other runs out of it. Raises `ConfigError` if that fails."""
     try:
         path = _new_folder(config) if config.run_dir is None else Path(config.run_dir).expanduser()
+        is_new = config.run_dir is None or not path.exists()
         path.mkdir(parents=True, exist_ok=True)
         lock = (path / ".lock").open("ab")
     except OSError as error:
@@ -56,14 +64,25 @@ def open_run_folder(config: Config) -> Iterator[RunFolder]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ConfigError(f"run_dir: another run is using {path}") from None
-        (path / "summary.json").unlink(missing_ok=True)
-        yield RunFolder(path.absolute())
+        folder = RunFolder(path.absolute(), is_new)
+        try:
+            yield folder
+        finally:
+            if folder.to_be_removed:
+                shutil.rmtree(path, ignore_errors=True)
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """After a kill, a power cut or a full disk, `path` is as it was, or else whole."""
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(content)
-    partial.replace(path)
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _new_folder(config: Config) -> Path:

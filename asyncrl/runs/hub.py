@@ -11,7 +11,7 @@ _HISTORY = 1024
 
 
 class EventHub:
-    """Emitting never blocks. Subscribers are only positions in one bounded history, so they cost no memory."""
+    """Emitting never blocks. A subscriber is only a position in one bounded history."""
 
     def __init__(self) -> None:
         self._history: deque[Event] = deque(maxlen=_HISTORY)

@@ -1,49 +1,73 @@
 """A run's counts of episodes and faults."""
 
-from collections import deque
 from collections.abc import Callable
 from statistics import fmean
 
+from msgspec import Struct
+
+from asyncrl.episodes.chunks import Array
+from asyncrl.episodes.score import Score
 from asyncrl.events import EnvFault, EnvRestart, Event, RunnerRestart
 
 RECENT_EPISODES = 20
 
 
-class Tally:
-    def __init__(self, on_episodes: Callable[[], None] = lambda: None) -> None:
-        self.episodes = self.lost_episodes = 0
-        self.env_faults = self.env_timeouts = self.env_restarts = self.runner_restarts = 0
-        self._returns: deque[float] = deque(maxlen=RECENT_EPISODES)
-        self._lengths: deque[int] = deque(maxlen=RECENT_EPISODES)
-        self._on_episodes = on_episodes
+class Counts(Struct):
+    """The part of a tally that is saved."""
+
+    episodes: int = 0
+    lost_episodes: int = 0
+    env_faults: int = 0
+    env_timeouts: int = 0
+    env_restarts: int = 0
+    runner_restarts: int = 0
+    recent: list[Score] = []
 
     @property
     def episode_return(self) -> float | None:
-        return fmean(self._returns) if self._returns else None
+        return fmean([score.episode_return for score in self.recent]) if self.recent else None
 
     @property
     def episode_length(self) -> float | None:
-        return fmean(self._lengths) if self._lengths else None
+        return fmean([score.length for score in self.recent]) if self.recent else None
 
     @property
     def fault_rate(self) -> float:
         return self.lost_episodes / max(1, self.episodes + self.lost_episodes)
 
-    def finished(self, returns: list[float], lengths: list[int]) -> None:
-        self.episodes += len(returns)
-        self._returns.extend(returns)
-        self._lengths.extend(lengths)
-        self._on_episodes()
 
-    def interrupted(self, episodes: int) -> None:
-        self.lost_episodes += episodes
+class Tally:
+    """Keeps the counts of the training runners, and calls `on_target` when their return reaches `target`."""
+
+    def __init__(self, counts: Counts, target: float | None, on_target: Callable[[], None]) -> None:
+        self.counts = counts
+        self._target, self._on_target = target, on_target
+        self._frozen = False
+
+    def freeze(self) -> None:
+        """Count no more episodes, so that the return stays the one that the run stopped with."""
+        self._frozen = True
+
+    def finished(self, slot: int, score: Score) -> None:
+        if self._frozen:
+            return
+        counts = self.counts
+        counts.episodes += 1
+        counts.recent = [*counts.recent[1 - RECENT_EPISODES :], score]
+        if self._target is not None and counts.episodes >= RECENT_EPISODES:
+            assert counts.episode_return is not None
+            if counts.episode_return >= self._target:
+                self._on_target()
+
+    def interrupted(self, slots: Array) -> None:
+        self.counts.lost_episodes += len(slots)
 
     def count(self, event: Event) -> None:
         match event:
             case EnvFault(in_evaluation=False):
-                self.env_faults += 1
-                self.env_timeouts += event.kind == "timeout"
+                self.counts.env_faults += 1
+                self.counts.env_timeouts += event.kind == "timeout"
             case EnvRestart(in_evaluation=False):
-                self.env_restarts += 1
-            case RunnerRestart():
-                self.runner_restarts += 1
+                self.counts.env_restarts += 1
+            case RunnerRestart(in_evaluation=False):
+                self.counts.runner_restarts += 1

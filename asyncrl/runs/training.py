@@ -1,173 +1,265 @@
-"""Wires the runners to the learner, and runs them until a stop rule is met."""
+"""One run from start to stop: it wires the runners, the learner, the evaluator and the checkpoints."""
 
 import asyncio
+import itertools
 import math
-import time
 from collections.abc import Callable
+from functools import partial
 
 import anyio
+from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
+from asyncrl.actors.stopwatch import Stopwatch
 from asyncrl.actors.thread import run_in_thread
 from asyncrl.algorithms.devices import choose_device, single_threaded
 from asyncrl.config import Config
 from asyncrl.config.files import name_of
-from asyncrl.envs.hosts.launcher import Launcher
 from asyncrl.envs.spaces import EnvSpec
-from asyncrl.events import Event, Progress, RunStart, RunWarning, StopReason, Summary
+from asyncrl.evaluation.evaluator import Evaluator
+from asyncrl.evaluation.schedule import Schedule
+from asyncrl.events import EvaluationResult, Event, RunStart, RunWarning, StopReason, Summary
 from asyncrl.learner import Learner, open_learner
-from asyncrl.policies.networks import hidden_widths
 from asyncrl.policies.policy import Policy
-from asyncrl.runners.pacing import Pacer
+from asyncrl.runs.checkpoints import Stored
 from asyncrl.runs.crew import Crew
 from asyncrl.runs.folder import RunFolder
 from asyncrl.runs.hub import EventHub
-from asyncrl.runs.tally import RECENT_EPISODES, Tally
+from asyncrl.runs.keeper import Keeper
+from asyncrl.runs.launchers import Launchers
+from asyncrl.runs.progress import Gauge
+from asyncrl.runs.resuming import History, check_spaces
+from asyncrl.runs.reviews import Reviews
+from asyncrl.runs.saving import learner_state_from, store_learner, store_policy
+from asyncrl.runs.tally import Counts, Tally
+from asyncrl.seeding import Stream, derive_seed
 
 _REPORT_S = 1.0
+_SHORTEST_SLEEP_S = 0.01
+_RULES = ("env_steps", "seconds", "episode_return", "eval_return")
 
 
 class Training:
-    def __init__(self, config: Config, launcher: Launcher, folder: RunFolder, hub: EventHub) -> None:
+    def __init__(
+        self, config: Config, launchers: Launchers, folder: RunFolder, history: History, hub: EventHub
+    ):
         self.config = config = replace(config, stop=config.stop.resolved())
         self.stop_reason: StopReason | None = None
-        self._launcher, self._folder, self._hub = launcher, folder, hub
-        self._device = choose_device(config.device)
-        self._tally = Tally(self._check_return)
-        batch_steps, budget = config.algorithm.batch_steps, config.stop.env_steps
-        self._total_updates = None if budget is None else math.ceil(budget / batch_steps)
-        max_lag = 0 if config.deterministic else config.algorithm.max_policy_lag
-        self._pacer = Pacer(batch_steps, max_lag, self._total_updates)
-        self._crew = Crew(config, launcher, self._device, self._pacer, self._tally, self._emit)
+        self._is_atari, self._folder, self._hub = launchers.training.source.is_atari, folder, hub
+        self._device = device = choose_device(config.device)
+        self._loop, self._clock = asyncio.get_running_loop(), Stopwatch()
+        self._learning, self._whole_run, self._updating = (
+            anyio.CancelScope(),
+            anyio.CancelScope(),
+            asyncio.Lock(),
+        )
         self._learner: Learner | None = None
+        self._gauge: Gauge | None = None
         self._policy: Policy | None = None
-        self._loop, self._scope = asyncio.get_running_loop(), anyio.CancelScope()
-        self._began = self._ended = 0.0
-        self._last_report = (0.0, 0)
+
+        self._resumed = stored = history.latest
+        self._resumes = stored.resumes + 1 if stored else 0
+        self._earlier_steps, self._earlier_updates = (stored.env_steps, stored.updates) if stored else (0, 0)
+        self._tally = Tally(
+            stored.counts if stored else Counts(),
+            config.stop.episode_return,
+            partial(self.stop, "episode_return"),
+        )
+        seed = derive_seed(config.seed, Stream.RESUME, self._resumes) if stored else config.seed
+        self.crew = Crew(
+            config, launchers.training, device, seed, self._updates_to_do, self._tally, self._emit
+        )
+        self.crew.curriculum.restore(stored.env_values if stored else {})
+        self.keeper = Keeper(folder.path, config.checkpoint, self._capture, self._emit)
+        evaluator = Evaluator(config, launchers.evaluation, device, seed, self._emit)
+        self._reviews = Reviews(
+            config, evaluator, self._emit, self._save_best, partial(self.stop, "eval_return")
+        )
+        self._reviews.last_return = stored.eval_return if stored else None
+        self._reviews.best_return = history.best_return
 
     @property
     def policy(self) -> Policy:
-        weights, spec = self._crew.weights.value, self._crew.spec.value
-        assert weights is not None and spec is not None
+        assert self._learner is not None
+        weights = self._learner.state.weights
         if self._policy is None or self._policy.version != weights.version:
-            self._policy = Policy(spec, self.config.model, weights)
+            self._policy = Policy(self._learner.policy.spec, self.config.model, weights)
         return self._policy
 
-    def stop(self, reason: StopReason) -> None:
-        if self.stop_reason is None:
-            self.stop_reason, self._ended = reason, time.monotonic()
-            if self._learner is not None:
-                self._report(self._learner)
-        self._scope.cancel()
-
     async def run(self, on_ready: Callable[[], None]) -> None:
-        """Return once stopped, with every env closed. `on_ready` is called when `policy` works."""
-        with single_threaded(), self._scope:
-            async with anyio.create_task_group() as group:
-                group.start_soon(self._crew.run)
-                group.start_soon(self._report_regularly)
-                spec = await self._crew.spec.get()
-                self.config = self._resolved(spec)
-                await run_in_thread(self._folder.write_config, self.config)
-                async with open_learner(self.config, spec, self._device, self._warn) as learner:
-                    self._begin(learner)
-                    on_ready()
-                    await self._learn(learner)
+        """Return once stopped and saved, with every env closed. `on_ready` is called when `policy` works."""
+        with single_threaded(), self._whole_run:
+            async with anyio.create_task_group() as background:
+                background.start_soon(self._reviews.evaluator.serve)
+                background.start_soon(self._report_regularly)
+                with self._learning:
+                    async with anyio.create_task_group() as group:
+                        group.start_soon(self.crew.run)
+                        await self._train(group, background, on_ready)
+                # The evaluation that met `stop.eval_return` is the final one.
+                if self.stop_reason != "eval_return" and self.config.evaluation.interval_steps != 0:
+                    await self._reviews.conclude(self.policy, self.snapshot_steps)
+                background.cancel_scope.cancel()
+
+    def stop(self, reason: StopReason) -> None:
+        """End the learning. Anything but a stop rule also ends or skips the final evaluation."""
+        if self.stop_reason is None:
+            self.stop_reason = reason
+            self._clock.set(False)
+            self._tally.freeze()
+            if self._gauge is not None:
+                self._emit(self._gauge.read())
+        self._learning.cancel()
+        if reason not in _RULES:
+            self._whole_run.cancel()
+
+    async def pause(self) -> None:
+        self.crew.gate.hold("pause")
+        async with self._updating:
+            self._clock.set(self.stop_reason is None and "pause" not in self.crew.gate.reasons)
+        await self.crew.come_to_rest()
+
+    def resume(self) -> None:
+        self.crew.gate.release("pause")
+        self._clock.set(self.stop_reason is None)
+
+    async def evaluate(self) -> EvaluationResult:
+        return await self._reviews.review(self.policy, self.snapshot_steps)
 
     def summary(self) -> Summary:
         assert self.stop_reason is not None
+        seconds, env_steps = self._read_clock()
         return Summary(
             stop_reason=self.stop_reason,
-            env_steps=self._pacer.env_steps,
+            env_steps=env_steps,
             updates=self._updates,
-            seconds=self._seconds,
-            episode_return=self._tally.episode_return,
-            env_restarts=self._tally.env_restarts,
+            seconds=seconds,
+            episode_return=self._tally.counts.episode_return,
+            eval_return=self._reviews.last_return,
+            env_restarts=self._tally.counts.env_restarts,
             run_dir=str(self._folder.path),
         )
 
-    @property
-    def _updates(self) -> int:
-        return self._crew.weights.value.version if self._crew.weights.value else 0
-
-    @property
-    def _seconds(self) -> float:
-        return (self._ended or time.monotonic()) - self._began if self._began else 0.0
+    async def _train(self, group: TaskGroup, background: TaskGroup, on_ready: Callable[[], None]) -> None:
+        spec = await self.crew.spec.get()
+        if self._resumed:
+            check_spaces(self._resumed, spec)
+        self.config = self._resolved(spec)
+        await run_in_thread(self._folder.begin, self.config)
+        state = learner_state_from(self._resumed) if self._resumed else None
+        async with open_learner(self.config, spec, state, self._device, self._warn) as learner:
+            self._begin(learner)
+            group.start_soon(self.keeper.save_regularly)
+            group.start_soon(self._watch_clock)
+            on_ready()
+            try:
+                await self._learn(learner, background)
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await self.keeper.close()
 
     def _resolved(self, spec: EnvSpec) -> Config:
-        config = self.config
+        config, observation = self.config, spec.observation
+        algorithm = config.algorithm.resolved(images=observation.has_images, atari=self._is_atari)
         return replace(
-            config,
-            algorithm=config.algorithm.resolved(
-                images=spec.observation.has_images, atari=self._launcher.source.is_atari
-            ),
-            model=replace(config.model, hidden=hidden_widths(config.model, spec)),
+            config, algorithm=algorithm, model=config.model.resolved(only_images=observation.only_images)
         )
 
     def _begin(self, learner: Learner) -> None:
-        self._learner, self._began = learner, time.monotonic()
-        self._crew.weights.publish(learner.weights)
+        self._learner = learner
+        self._gauge = Gauge(self.crew, learner, self._tally.counts, self._read_clock)
+        self._clock.set(True)
+        self.crew.weights.publish(learner.state.weights)
         start = RunStart(
             env=name_of(self.config.env),
             algorithm=self.config.algorithm.name,
             device=str(self._device),
             parameters=learner.policy.parameter_count,
+            env_steps=self._earlier_steps,
+            seconds=self._read_clock()[0],
             run_dir=str(self._folder.path),
         )
         self._emit(start)
 
-    async def _learn(self, learner: Learner) -> None:
-        with anyio.move_on_after(self.config.stop.seconds):
-            while self._updates != self._total_updates:
-                self._crew.weights.publish(await learner.learn(self._crew.queue))
-                self._pacer.advance()
-                if self._updates == 1 and self._total_updates != 1:
-                    self._report(learner)
-            self.stop("env_steps")
-        self.stop("seconds")
+    async def _learn(self, learner: Learner, background: TaskGroup) -> None:
+        schedule = Schedule(self.config.evaluation.interval_steps, self._earlier_steps)
+        total = self._updates_to_do
+        for update in itertools.count(1) if total is None else range(1, total + 1):
+            batch = await learner.next_batch(self.crew.queue)
+            await self.crew.gate.wait()
+            async with self._updating:
+                await learner.update(batch)
+                self.crew.weights.publish(learner.state.weights)
+                self.crew.pacer.advance()
+            if update == total:
+                break
+            if update == 1 and self._gauge is not None:
+                self._emit(self._gauge.read())
+            if schedule.due(self.snapshot_steps, self._clock.seconds) and not self._reviews.busy:
+                self._start_review(schedule, background)
+        self.stop("env_steps")
 
-    def _check_return(self) -> None:
-        target, tally = self.config.stop.episode_return, self._tally
-        if (
-            target is not None
-            and tally.episodes >= RECENT_EPISODES
-            and (tally.episode_return or 0.0) >= target
-        ):
-            self.stop("episode_return")
+    def _start_review(self, schedule: Schedule, background: TaskGroup) -> None:
+        def on_done(result: EvaluationResult) -> None:
+            schedule.spent(result.seconds, self._clock.seconds)
+            self.crew.gate.release("evaluation")
+
+        if not self.config.evaluation.parallel:
+            self.crew.gate.hold("evaluation")
+        self._reviews.start(background, self.policy, self.snapshot_steps, on_done)
+
+    async def _watch_clock(self) -> None:
+        if (limit := self.config.stop.seconds) is not None:
+            while (left := limit - self._clock.seconds) > 0:
+                await anyio.sleep(max(left, _SHORTEST_SLEEP_S))
+            self.stop("seconds")
 
     async def _report_regularly(self) -> None:
         while True:
             await anyio.sleep(_REPORT_S)
             self._hub.flush()
-            if self._learner is not None and self._updates:
-                self._report(self._learner)
+            if self._gauge is not None and self._updates > self._earlier_updates and self.stop_reason is None:
+                self._emit(self._gauge.read())
 
-    def _report(self, learner: Learner) -> None:
-        tally, seconds, env_steps = self._tally, self._seconds, self._pacer.env_steps
-        (then, steps_then), self._last_report = self._last_report, (seconds, env_steps)
-        progress = Progress(
-            env_steps=env_steps,
-            updates=self._updates,
-            seconds=seconds,
-            steps_per_s=(env_steps - steps_then) / max(seconds - then, 1e-9),
-            episodes=tally.episodes,
-            episode_return=tally.episode_return,
-            episode_length=tally.episode_length,
-            lost_episodes=tally.lost_episodes,
-            fault_rate=tally.fault_rate,
-            env_faults=tally.env_faults,
-            env_timeouts=tally.env_timeouts,
-            env_restarts=tally.env_restarts,
-            healthy_envs=sum(pool.healthy for pool in self._crew.pools),
-            healthy_runners=len(self._crew.pools),
-            runner_restarts=tally.runner_restarts,
-            policy_lag=learner.policy_lag,
-            late_steps=learner.late_steps,
-            paced_s=self._pacer.held_back.seconds,
-            queue=self._crew.queue.statistics(),
-            metrics=learner.metrics,
+    @property
+    def _updates(self) -> int:
+        return self._learner.state.weights.version if self._learner else self._earlier_updates
+
+    @property
+    def _updates_to_do(self) -> int | None:
+        """In this launch."""
+        budget, batch_steps = self.config.stop.env_steps, self.config.algorithm.batch_steps
+        return None if budget is None else max(0, math.ceil((budget - self._earlier_steps) / batch_steps))
+
+    @property
+    def snapshot_steps(self) -> int:
+        """The run's env steps as of the newest weights."""
+        return (
+            self._earlier_steps + (self._updates - self._earlier_updates) * self.config.algorithm.batch_steps
         )
-        self._emit(progress)
+
+    def _read_clock(self) -> tuple[float, int]:
+        earlier_s = self._resumed.seconds if self._resumed else 0.0
+        return earlier_s + self._clock.seconds, self._earlier_steps + self.crew.pacer.env_steps
+
+    def _capture(self) -> Stored:
+        assert self._learner is not None
+        seconds, env_steps = self._read_clock()
+        return store_learner(
+            self.config,
+            self._learner.policy.spec,
+            self._learner.state,
+            env_steps=env_steps,
+            eval_return=self._reviews.last_return,
+            seconds=seconds,
+            resumes=self._resumes,
+            counts=replace(self._tally.counts),
+            env_values=self.crew.curriculum.plain_values(),
+        )
+
+    async def _save_best(self, policy: Policy, result: EvaluationResult) -> None:
+        fields = {"env_steps": result.env_steps, "eval_return": result.return_mean}
+        await self.keeper.save_best(store_policy(self.config, policy.spec, policy.snapshot(), **fields))
 
     def _emit(self, event: Event) -> None:
         self._tally.count(event)

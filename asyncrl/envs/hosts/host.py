@@ -1,5 +1,6 @@
 """One host over all of its lives: its queue of requests, and its deadlines."""
 
+import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from asyncrl.config import Faults
 from asyncrl.envs.board import PHASES, Heartbeat
 from asyncrl.envs.hosts.connection import Connection, OnReport
 from asyncrl.envs.hosts.logs import HostLog
-from asyncrl.envs.messages import Close, Create, Done, Exited, Quit, Report, Request, Tick
+from asyncrl.envs.messages import Ask, Close, Create, Done, Exited, Quit, Report, Request, Tick
 from asyncrl.episodes.chunks import Array
 from asyncrl.events import FaultPhase
 
@@ -61,6 +62,7 @@ class Host:
         self._request: Request | None = None
         self._sent_at = 0.0
         self._suspect: Call | None = None
+        self._answers: deque[asyncio.Future[Done | None]] = deque()
 
     @property
     def accepting(self) -> bool:
@@ -79,6 +81,12 @@ class Host:
         else:
             self._queue.append(request)
 
+    def ask(self, request: Ask) -> "asyncio.Future[Done | None]":
+        """The result is None if the host exits first."""
+        self._answers.append(asyncio.get_running_loop().create_future())
+        self.request(request)
+        return self._answers[-1]
+
     def quit(self) -> None:
         """Have the host close its envs and exit, once its current request is done."""
         if self.connection is not None and not self.quitting:
@@ -89,14 +97,16 @@ class Host:
     def current_call(self) -> Call:
         since = self._heartbeat.since[self.members]
         index = self.members[since.argmax()]
-        if since.max() >= self._sent_at:
+        if self._request is not None and since.max() >= self._sent_at:
             return Call(index, PHASES[self._heartbeat.phases[index]], float(since.max()))
         match self._request:  # not yet begun
             case Create(index):
                 return Call(index, "create", self._sent_at)
+            case Ask(index):
+                return Call(index, "step", self._sent_at)
             case Close(index):
                 return Call(index, "close", self._sent_at)
-        return Call(index, "step" if isinstance(self._request, Tick) else "close", self._sent_at)
+        return Call(index, "close" if self.quitting else "step", self._sent_at)
 
     def enforce_deadline(self, faults: Faults) -> None:
         """Abort the host if one env call has taken too long."""
@@ -143,6 +153,8 @@ class Host:
             self._exit(report)
         elif not self.overdue:  # else it is a late reply from a host that has been given up
             if isinstance(report, Done):
+                if isinstance(self._request, Ask):
+                    self._answers.popleft().set_result(report)
                 self.last_tick = report if isinstance(self._request, Tick) else None
                 self._request, self._idle[0] = None, True
                 if self._queue:
@@ -153,6 +165,8 @@ class Host:
         timed_out = self.overdue is not None
         orderly = self.quitting and report.code == 0 and not timed_out
         ending = Ending(self.overdue or self.current_call(), report.code, report.stack, timed_out, orderly)
+        while self._answers:
+            self._answers.popleft().set_result(None)
         self._queue.clear()
         self.connection = self._request = self.overdue = None
         self._idle[0], self.quitting = True, False

@@ -12,6 +12,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import load_env_creator
 
+from asyncrl.envs import drills  # noqa: F401 (registers ids that a factory may make)
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import ConfigError
 
@@ -26,7 +27,7 @@ def pack(source: EnvSource) -> bytes:
         for env_id, registration in list(gymnasium.registry.items()):
             if env_id == source.env:
                 registrations[env_id] = cloudpickle.dumps(_self_contained(registration))
-            elif not str(registration.entry_point).startswith(("gymnasium.", "ale_py.")):
+            elif not str(registration.entry_point).startswith(("gymnasium.", "ale_py.", "asyncrl.")):
                 with suppress(Exception):
                     registrations[env_id] = cloudpickle.dumps(_deferred(registration))
         recipe = cloudpickle.dumps((source.env, source.env_config))
@@ -54,7 +55,7 @@ def _self_contained(registration: Registration) -> Registration:
     """A host has no `__main__` to find a class in, so such a class travels by value."""
     registration = copy.copy(registration)
     if isinstance(registration.entry_point, str) and registration.entry_point.startswith("__main__:"):
-        registration.entry_point = load_env_creator(registration.entry_point)
+        registration.entry_point = load_env_creator(registration.entry_point)  # type: ignore[assignment]
     return registration
 
 

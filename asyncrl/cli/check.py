@@ -1,0 +1,76 @@
+"""`asyncrl check`."""
+
+import math
+from collections.abc import Iterator
+
+import anyio
+
+from asyncrl.cli.console import printable
+from asyncrl.config import Config
+from asyncrl.config.files import name_of
+from asyncrl.envs.preflight import Findings, examine
+from asyncrl.machine import usable_cores
+from asyncrl.runs.launchers import open_launcher
+
+_SAFETY_FACTOR = 50
+_WANTED_STEPS_PER_S = 5000
+_MOST_SUGGESTED = {"process": 64, "task": 256}
+
+
+def check(config: Config) -> int:
+    async def look() -> Findings:
+        async with open_launcher(config) as launcher:
+            return await examine(config, launcher)
+
+    found = anyio.run(look, backend_options={"use_uvloop": True})
+    problems = list(_problems(found))
+    lines = [
+        f"{name_of(config.env)} can be trained on.",
+        *(f"  {label:<14}{text}" for label, text in _facts(found)),
+    ]
+    lines += ["", "Worth fixing:", *(f"  {problem}" for problem in problems)] if problems else []
+    lines += ["", "Suggested settings:", *(f"  {setting}" for setting in _suggestions(found, config))]
+    print(printable("\n".join(lines)))
+    return 0
+
+
+def _facts(found: Findings) -> Iterator[tuple[str, str]]:
+    yield "observations", " ".join(found.observation_space.split())
+    yield "actions", " ".join(found.action_space.split()) + (", masked" if found.masked else "")
+    yield "dtypes", "differ from the spaces" if found.wrong_dtypes else "as the spaces say"
+    yield "seeding", "repeatable" if found.repeatable else "not repeatable"
+    yield "build", _duration(found.build_s)
+    yield "reset", _duration(found.reset_s)
+    yield "step", f"{_duration(found.step_s)}, slowest {_duration(found.slowest_step_s)}"
+    yield "episodes", f"{found.episodes} ended in {found.steps:,} random steps"
+
+
+def _problems(found: Findings) -> Iterator[str]:
+    declared = {leaf.name: leaf.dtype for leaf in found.spec.observation.leaves}
+    for name, dtype in found.wrong_dtypes.items():
+        yield f"{name} comes as {dtype}, and its space says {declared[name]}. It is converted at each step."
+    for name in found.out_of_bounds:
+        yield f"{name} leaves the bounds of its space."
+    if not found.repeatable:
+        yield "One seed gave two results. Call super().reset(seed=seed), and draw from self.np_random."
+    elif not found.varies:
+        yield "Two seeds gave the same results. That is fine only if the env has no randomness."
+    if not found.episodes:
+        yield "No episode ended. If they never do, set max_episode_steps, or evaluate by steps."
+
+
+def _suggestions(found: Findings, config: Config) -> Iterator[str]:
+    waits = found.own_host or found.mode == "task"
+    wanted = 2 ** math.ceil(math.log2(max(1, _WANTED_STEPS_PER_S * found.step_s)))
+    num_envs = min(wanted, _MOST_SUGGESTED.get(found.mode, 1)) if waits else 2 * usable_cores()
+    yield f'runners.env_mode = "{found.mode}"'
+    yield f"runners.num_envs = {max(num_envs, config.runners.num_envs)}"
+    if found.own_host and found.mode == "process":
+        yield "runners.envs_per_host = 1"
+    yield f"faults.step_timeout_s = {max(10, math.ceil(_SAFETY_FACTOR * found.slowest_step_s))}"
+    yield f"faults.reset_timeout_s = {max(30, math.ceil(_SAFETY_FACTOR * found.reset_s))}"
+
+
+def _duration(seconds: float) -> str:
+    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
+    return f"{seconds * scale:.3g} {unit}"

@@ -1,0 +1,105 @@
+"""`asyncrl eval`."""
+
+import argparse
+import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import anyio
+import numpy as np
+
+from asyncrl.cli.console import ConsoleView, warn
+from asyncrl.config import Config, load_config
+from asyncrl.config.files import is_description
+from asyncrl.config.section import merge
+from asyncrl.envs.errands import render
+from asyncrl.envs.pool import EnvPool
+from asyncrl.errors import ConfigError
+from asyncrl.evaluation.match import OnTick
+from asyncrl.events import EvaluationResult
+from asyncrl.runs.checkpoints import find_checkpoint
+from asyncrl.runs.launchers import open_launcher
+from asyncrl.runs.saving import policy_from
+from asyncrl.runs.standalone import evaluate_once
+
+
+def evaluate(options: argparse.Namespace, overrides: dict[str, Any]) -> int:
+    stored = find_checkpoint(options.run_dir, best=options.best, warn=warn)
+    config = _config(options, overrides)
+
+    async def play() -> EvaluationResult:
+        async with open_launcher(config.for_evaluation()) as launcher:
+            with _filming(options.video) as on_tick:
+                return await evaluate_once(
+                    config, launcher, policy_from(stored), stored.env_steps, view.show, on_tick
+                )
+
+    view = ConsoleView(config.stop)
+    result = anyio.run(play, backend_options={"use_uvloop": True})
+    view.show_evaluation(result, in_full=True)
+    if result.problem:
+        warn(result.problem)
+    return 0 if result.status == "complete" else 1
+
+
+def _config(options: argparse.Namespace, overrides: dict[str, Any]) -> Config:
+    """The run's own config, fitted to the options, with the flags over it."""
+    evaluation: dict[str, Any] = {}
+    if options.render or options.video:
+        render_mode = "human" if options.render else "rgb_array"
+        # Watching takes as long as the episodes do.
+        evaluation = {
+            "num_envs": 1,
+            "duration": 1,
+            "timeout_s": 3600,
+            "env_config": {"render_mode": render_mode},
+        }
+    if options.episodes is not None:
+        evaluation |= {"duration": options.episodes, "duration_unit": "episodes"}
+    folder = options.run_dir.parent.parent if options.run_dir.is_file() else options.run_dir
+    config = load_config(
+        folder / "config.toml", **merge({"device": "auto", "evaluation": evaluation}, overrides)
+    )
+    used = config.for_evaluation()
+    for key in ("env", "env_config"):
+        if is_description(getattr(used, key)):
+            raise ConfigError(
+                f"the run's {key} was a Python object, which its folder cannot name: "
+                f"give --{key.replace('_', '-')}, or use asyncrl.evaluate(config, policy)"
+            )
+    return config
+
+
+@contextmanager
+def _filming(path: Path | None) -> Iterator[OnTick | None]:
+    if path is None:
+        yield None
+        return
+    if not all(map(importlib.util.find_spec, ("imageio", "imageio_ffmpeg"))):
+        raise ConfigError("--video needs the video extra: pip install imageio imageio-ffmpeg")
+    if path.suffix.lower() not in (".mp4", ".gif") or not path.parent.is_dir():
+        raise ConfigError(f"--video {path}: expected an .mp4 or .gif file, in a folder that exists")
+    import imageio.v2 as imageio
+
+    writers: list[Any] = []
+
+    async def film(pool: EnvPool) -> None:
+        for frame, fps in await pool.ask(render):
+            if not isinstance(frame, np.ndarray):
+                raise ConfigError("--video needs an env whose render() returns an image")
+            if not writers:
+                pace = (
+                    {"duration": 1000 / fps}
+                    if path.suffix.lower() == ".gif"
+                    else {"fps": fps, "macro_block_size": 2}
+                )
+                writers.append(imageio.get_writer(path, **pace))
+            writers[0].append_data(frame)
+
+    try:
+        yield film
+    finally:
+        for writer in writers:
+            writer.close()

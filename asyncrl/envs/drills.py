@@ -1,0 +1,203 @@
+"""Faults on purpose, for tests, demos and drills. Importing this registers `FlakyCartPole-v1`."""
+
+import ctypes
+import os
+import random
+import time
+from collections.abc import Collection, Sequence
+from typing import Any, Literal, SupportsFloat, get_args
+
+import anyio
+import gymnasium
+import numpy as np
+from msgspec import Struct
+
+from asyncrl.envs.context import EnvContext
+from asyncrl.envs.protocol import AsyncEnv, is_async_env
+from asyncrl.errors import ConfigError
+from asyncrl.events import FaultPhase
+
+Kind = Literal["crash", "stall", "segfault", "exit", "nan"]
+StepResult = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
+
+_A_YEAR_S = 365 * 24 * 3600.0
+
+
+class InjectedFault(RuntimeError):
+    """What a fault of the kind "crash" raises."""
+
+
+class Fault(Struct, frozen=True):
+    """What goes wrong, and when. It strikes where all of the conditions that are given hold."""
+
+    kind: Kind = "crash"
+    """crash raises; stall sleeps; segfault and exit end the process; nan spoils the reward or observation."""
+    phase: FaultPhase = "step"
+    probability: float = 1.0
+    at_call: int | None = None
+    """Only at this call of its phase in an instance's life, from 1."""
+    slots: Collection[int] | None = None
+    """Only in the sub-envs with these values of `env_index`."""
+    lives: int | None = None
+    """Only in the first so many instances of a slot."""
+    stall_s: float = _A_YEAR_S
+
+    def __post_init__(self) -> None:
+        for name, allowed in (("kind", get_args(Kind)), ("phase", get_args(FaultPhase))):
+            if getattr(self, name) not in allowed:
+                raise ConfigError(
+                    f"a fault's {name} is {getattr(self, name)!r}: expected {' or '.join(allowed)}"
+                )
+        if not 0 <= self.probability <= 1:
+            raise ConfigError(f"a fault's probability is {self.probability!r}: expected a number from 0 to 1")
+        if self.kind == "nan" and self.phase not in ("step", "reset"):
+            raise ConfigError(f"a nan fault needs data to spoil, and {self.phase} returns none")
+
+
+def inject_faults(
+    env: Any, *faults: Fault, context: EnvContext | None = None, seed: int | None = None
+) -> Any:
+    """Wrap a gymnasium env or an async one, so that it suffers `faults`. Those of "create" strike here.
+
+    `context` is needed for faults that name `slots` or `lives`. The dice follow from `seed` and the
+    context, so that a run is repeatable and yet each instance has luck of its own.
+    """
+    striker = _Striker(faults, context, seed)
+    if not is_async_env(env):
+        striker.strike("create")
+        return _FaultyEnv(env, striker)
+    return _build_async(env, striker) if striker.covers("create") else _FaultyAsyncEnv(env, striker)
+
+
+def flaky_cartpole(context: EnvContext | None = None, **options: Any) -> Any:
+    """CartPole that fails by chance. The options may also come as the items of `context`."""
+    return _flaky_cartpole(context, **{**(context or {}), **options})
+
+
+def _flaky_cartpole(
+    context: EnvContext | None,
+    step_probability: float = 0.001,
+    reset_probability: float = 0.0,
+    kind: Kind = "crash",
+    render_mode: str | None = None,
+    **unknown: Any,
+) -> Any:
+    if unknown.keys() - {"max_episode_steps"}:
+        raise ConfigError(
+            f"FlakyCartPole takes step_probability, reset_probability and kind, not {[*unknown]}"
+        )
+    env = gymnasium.make("CartPole-v1", render_mode=render_mode, disable_env_checker=True).unwrapped
+    faults = Fault(kind, "step", step_probability), Fault(kind, "reset", reset_probability)
+    return inject_faults(env, *faults, context=context)
+
+
+gymnasium.register(
+    "FlakyCartPole-v1", f"{__name__}:flaky_cartpole", max_episode_steps=500, reward_threshold=475.0
+)
+
+
+class _Striker:
+    def __init__(self, faults: Sequence[Fault], context: EnvContext | None, seed: int | None) -> None:
+        if context is None and any(fault.slots is not None or fault.lives is not None for fault in faults):
+            raise ConfigError("faults that name slots or lives need the EnvContext: pass context=...")
+        self._faults: dict[str, list[Fault]] = {phase: [] for phase in get_args(FaultPhase)}
+        for fault in faults:
+            in_slot = context is None or fault.slots is None or context.env_index in fault.slots
+            in_life = context is None or fault.lives is None or context.restarts < fault.lives
+            if in_slot and in_life and fault.probability:
+                self._faults[fault.phase].append(fault)
+        self._calls = dict.fromkeys(self._faults, 0)
+        self._dice = random.Random(
+            None if seed is None and context is None else str((seed, getattr(context, "seed", None)))
+        )
+
+    def covers(self, phase: FaultPhase) -> bool:
+        return bool(self._faults[phase])
+
+    def strike(self, phase: FaultPhase) -> bool:
+        """Carry out the fault that is due, if any. Return whether the result is to be spoiled."""
+        fault = self._due(phase)
+        if fault and fault.kind == "stall":
+            time.sleep(fault.stall_s)
+        return fault is not None and self._carry_out(fault)
+
+    async def strike_async(self, phase: FaultPhase) -> bool:
+        fault = self._due(phase)
+        if fault and fault.kind == "stall":
+            await anyio.sleep(fault.stall_s)
+        return fault is not None and self._carry_out(fault)
+
+    def _due(self, phase: FaultPhase) -> Fault | None:
+        self._calls[phase] += 1
+        for fault in self._faults[phase]:
+            if fault.at_call in (None, self._calls[phase]) and self._dice.random() < fault.probability:
+                return fault
+        return None
+
+    @staticmethod
+    def _carry_out(fault: Fault) -> bool:
+        if fault.kind == "crash":
+            raise InjectedFault(f"injected fault in {fault.phase}")
+        if fault.kind == "segfault":
+            ctypes.string_at(0)
+        if fault.kind == "exit":
+            os._exit(1)
+        return fault.kind == "nan"
+
+
+class _FaultyEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: gymnasium.Env[Any, Any], striker: _Striker) -> None:
+        super().__init__(env)
+        self._striker = striker
+
+    def reset(self, **keywords: Any) -> tuple[Any, dict[str, Any]]:
+        spoil = self._striker.strike("reset")
+        observation, info = self.env.reset(**keywords)
+        return _all_nan(observation) if spoil else observation, info
+
+    def step(self, action: Any) -> StepResult:
+        return _nan_reward(self.env.step(action)) if self._striker.strike("step") else self.env.step(action)
+
+    def close(self) -> None:
+        self._striker.strike("close")
+        self.env.close()
+
+
+class _FaultyAsyncEnv:
+    def __init__(self, env: AsyncEnv, striker: _Striker) -> None:
+        self.env, self._striker = env, striker
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.env, name)
+
+    async def reset(self, **keywords: Any) -> tuple[Any, dict[str, Any]]:
+        spoil = await self._striker.strike_async("reset")
+        observation, info = await self.env.reset(**keywords)
+        return _all_nan(observation) if spoil else observation, info
+
+    async def step(self, action: Any) -> StepResult:
+        spoil = await self._striker.strike_async("step")
+        result = await self.env.step(action)
+        return _nan_reward(result) if spoil else result
+
+    async def close(self) -> None:
+        await self._striker.strike_async("close")
+        await self.env.close()
+
+
+async def _build_async(env: AsyncEnv, striker: _Striker) -> _FaultyAsyncEnv:
+    """A coroutine, which the host awaits, so that a stall leaves the event loop running."""
+    await striker.strike_async("create")
+    return _FaultyAsyncEnv(env, striker)
+
+
+def _nan_reward(result: StepResult) -> StepResult:
+    return result[0], float("nan"), *result[2:]
+
+
+def _all_nan(observation: Any) -> Any:
+    if isinstance(observation, dict):
+        return {key: _all_nan(part) for key, part in observation.items()}
+    if isinstance(observation, tuple):
+        return tuple(map(_all_nan, observation))
+    return np.full(np.shape(observation), np.nan)

@@ -1,0 +1,1 @@
+"""Measuring a frozen policy, with the same runner code that training uses."""

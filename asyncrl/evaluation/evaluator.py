@@ -1,0 +1,178 @@
+"""The evaluator: a runner with envs of its own, which plays one match at a time under a deadline."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import fmean, pstdev
+from typing import Literal
+
+import anyio
+import torch
+
+from asyncrl.actors.supervisor import supervise
+from asyncrl.config import Config
+from asyncrl.envs.hosts.launcher import Launcher
+from asyncrl.envs.pool import EnvPool, open_pool
+from asyncrl.envs.roster import Roster
+from asyncrl.episodes.score import mean_infos
+from asyncrl.errors import AsyncRLError, ConfigError
+from asyncrl.evaluation.match import Match, OnTick
+from asyncrl.events import EnvRestart, EvaluationResult, Event, RunnerRestart
+from asyncrl.policies.policy import Policy
+from asyncrl.runners.acting import open_actor
+from asyncrl.runners.runner import Runner
+from asyncrl.seeding import Stream
+
+_ATTEMPTS = 3
+_ADVICE = (
+    "Raise evaluation.timeout_s, count steps instead (evaluation.duration_unit), "
+    "set max_episode_steps in evaluation.env_config, or add envs (evaluation.num_envs)."
+)
+
+
+@dataclass
+class _Job:
+    policy: Policy
+    env_steps: int
+    match: Match
+    result: "asyncio.Future[EvaluationResult]"
+    began: float
+
+
+class Evaluator:
+    """Its envs are built for the first evaluation and kept, unless one fails or times out."""
+
+    def __init__(
+        self,
+        config: Config,
+        launcher: Launcher,
+        device: torch.device,
+        seed: int,
+        emit: Callable[[Event], None],
+    ) -> None:
+        """`seed` is for the envs' own streams. The episodes' seeds follow from `config.seed` alone."""
+        self.on_tick: OnTick | None = None
+        self._config, self._launcher, self._device, self._emit = (
+            config.for_evaluation(),
+            launcher,
+            device,
+            emit,
+        )
+        self._roster = Roster.for_evaluation(self._config.runners.num_envs, config.runners.num_envs, seed)
+        self._job: _Job | None = None
+        self._asked, self._turn = asyncio.Event(), asyncio.Lock()
+        self._deadline = anyio.CancelScope()
+        self._pool: EnvPool | None = None
+        self._matches = self._env_restarts = self._runner_restarts = 0
+
+    @property
+    def busy(self) -> bool:
+        return self._turn.locked()
+
+    async def evaluate(self, policy: Policy, env_steps: int) -> EvaluationResult:
+        """Wait for a turn, then for the result. Cancelling calls the match off.
+
+        Raises `ConfigError` if the evaluation env cannot be used. A fault only gives a failed result.
+        """
+        async with self._turn:
+            future: asyncio.Future[EvaluationResult] = asyncio.get_running_loop().create_future()
+            match = Match(self._config.evaluation, self._config.seed)
+            self._job = job = _Job(policy, env_steps, match, future, time.monotonic())
+            self._asked.set()
+            try:
+                with anyio.move_on_after(self._config.evaluation.timeout_s):
+                    return await asyncio.shield(future)
+                result = self._result(job, "timeout", self._timeout_text(match))
+                self._deadline.cancel()  # the envs may be hung, so they go too
+                return result
+            finally:
+                self._job, match.called_off = None, True
+                if self._pool is not None:
+                    self._pool.wake.set()
+
+    async def serve(self) -> None:
+        """Runs until it is cancelled."""
+        while True:
+            await self._next_job()
+            with anyio.CancelScope() as self._deadline:
+                try:
+                    await supervise(
+                        self._play_matches,
+                        progress=lambda: self._matches,
+                        on_restart=self._on_restart,
+                        fatal=AsyncRLError,
+                        attempts=_ATTEMPTS,
+                    )
+                except Exception as error:
+                    if self._job is not None and not self._job.result.done():
+                        self._fail(self._job, error)
+            self._roster.renew_all(after_failure=False)
+
+    async def _next_job(self) -> _Job:
+        while self._job is None or self._job.result.done():
+            self._asked.clear()
+            await self._asked.wait()
+        return self._job
+
+    async def _play_matches(self) -> None:
+        job, config = await self._next_job(), self._config
+        async with open_pool(config, self._roster, self._launcher, self._count) as pool:
+            seed = None if config.evaluation.greedy else self._roster.seed_for(Stream.ACTING)
+            async with open_actor(job.policy, pool.spec, self._device, seed) as actor:
+                runner = Runner(config, self._roster, pool, actor)
+                self._pool = pool
+                try:
+                    while job := await self._next_job():
+                        await runner.load(job.policy.snapshot())
+                        await job.match.play(runner, self.on_tick)
+                        self._matches += 1
+                        if job.match.complete:
+                            job.result.set_result(self._result(job, "complete"))
+                finally:
+                    self._pool = None
+
+    def _fail(self, job: _Job, error: Exception) -> None:
+        if isinstance(error, ConfigError) or not self._config.faults.restart_envs:
+            job.result.set_exception(error)
+        else:
+            job.result.set_result(self._result(job, "failed", f"evaluation failed: {error}"))
+
+    def _on_restart(self, error: Exception) -> None:
+        self._roster.renew_all()
+        self._runner_restarts += 1
+        self._emit(RunnerRestart.after(error, worker_index=1, in_evaluation=True))
+
+    def _count(self, event: Event) -> None:
+        self._env_restarts += isinstance(event, EnvRestart)
+        self._emit(event)
+
+    def _timeout_text(self, match: Match) -> str:
+        counts = f"{len(match.scores)} finished, {match.unfinished} unfinished and {match.crashed} crashed"
+        limit_s = self._config.evaluation.timeout_s
+        return f"evaluation passed its limit of {limit_s:g} s, with these episodes: {counts}. {_ADVICE}"
+
+    def _result(
+        self, job: _Job, status: Literal["complete", "timeout", "failed"], problem: str | None = None
+    ) -> EvaluationResult:
+        match, scores = job.match, job.match.scores
+        returns = [score.episode_return for score in scores]
+        return EvaluationResult(
+            env_steps=job.env_steps,
+            status=status,
+            episodes=len(scores),
+            unfinished_episodes=match.unfinished,
+            crashed_episodes=match.crashed,
+            steps=match.steps,
+            return_mean=fmean(returns) if scores else None,
+            return_std=pstdev(returns) if scores else None,
+            length_mean=fmean(score.length for score in scores) if scores else None,
+            reward_per_step=match.reward / match.steps if match.steps else None,
+            metrics=mean_infos(scores),
+            seconds=time.monotonic() - job.began,
+            healthy_runners=int(self._pool is not None),
+            runner_restarts=self._runner_restarts,
+            healthy_envs=self._pool.healthy if self._pool else 0,
+            env_restarts=self._env_restarts,
+            problem=problem,
+        )

@@ -1,0 +1,129 @@
+"""The checkpoint format, and a run folder's set of them.
+
+A file is MessagePack: a version, a checksum, and a payload of plain data and raw arrays. Reading one
+unpickles nothing and imports nothing.
+"""
+
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from asyncrl.envs.spaces import EnvSpec
+from asyncrl.episodes.packing import PackedArray
+from asyncrl.errors import ConfigError, FormatError
+from asyncrl.runs.folder import write_atomically
+from asyncrl.runs.tally import Counts
+
+CHECKPOINT_VERSION = 1
+_MAGIC = "asyncrl checkpoint"
+
+
+class Stored(msgspec.Struct, kw_only=True):
+    """What a checkpoint holds. The best one has only the policy, and cannot be resumed from."""
+
+    env: str
+    algorithm: str
+    model: dict[str, Any]
+    spec: EnvSpec
+    policy: dict[str, PackedArray]
+    updates: int
+    env_steps: int
+    eval_return: float | None
+    """The last complete evaluation's; in the best checkpoint, this policy's own."""
+    optimizer: dict[str, PackedArray] = {}
+    trained_steps: int = 0
+    seconds: float = 0.0
+    resumes: int = 0
+    counts: Counts = msgspec.field(default_factory=Counts)
+    env_values: dict[str, Any] = {}
+    """What `set_env_value` has set, as far as it is plain data."""
+
+
+class _Envelope(msgspec.Struct):
+    magic: str
+    version: int
+    crc32: int = 0
+    payload: memoryview = memoryview(b"")
+
+
+class _Damaged(FormatError):
+    pass
+
+
+class Checkpoints:
+    """Every method blocks on the disk. Only one thread may write at a time."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self._folder = run_dir / "checkpoints"
+        self.best_path = self._folder / "best.ckpt"
+
+    def save(self, stored: Stored, keep: int) -> Path:
+        """Older ones are removed only once the new one is whole on the disk."""
+        older = self._numbered()
+        path = self._folder / f"{int(older[0].stem) + 1 if older else 1:06}.ckpt"
+        self._write(path, stored)
+        for stale in older[keep - 1 :]:
+            stale.unlink()
+        return path
+
+    def save_best(self, stored: Stored) -> Path:
+        self._write(self.best_path, stored)
+        return self.best_path
+
+    def latest(self, warn: Callable[[str], None]) -> Stored | None:
+        """The newest that is whole, or None if there are none. Raises `FormatError` if all are damaged."""
+        problems = []
+        for path in self._numbered():
+            try:
+                stored = read_checkpoint(path)
+            except _Damaged as error:
+                problems.append(str(error))
+            else:
+                for problem in problems:
+                    warn(f"{problem}; falling back to {path.name}")
+                return stored
+        if problems:
+            raise FormatError(f"no checkpoint can be loaded: {problems[0]}")
+        return None
+
+    def best(self) -> Stored | None:
+        return read_checkpoint(self.best_path) if self.best_path.exists() else None
+
+    def _numbered(self) -> list[Path]:
+        """Newest first."""
+        paths = (path for path in self._folder.glob("*.ckpt") if path.stem.isdecimal())
+        return sorted(paths, key=lambda path: int(path.stem), reverse=True)
+
+    def _write(self, path: Path, stored: Stored) -> None:
+        payload = msgspec.msgpack.encode(stored)
+        envelope = _Envelope(_MAGIC, CHECKPOINT_VERSION, zlib.crc32(payload), memoryview(payload))
+        self._folder.mkdir(exist_ok=True)
+        write_atomically(path, msgspec.msgpack.encode(envelope))
+
+
+def read_checkpoint(path: Path) -> Stored:
+    try:
+        envelope = msgspec.msgpack.decode(path.read_bytes(), type=_Envelope)
+        if envelope.magic == _MAGIC and envelope.version > CHECKPOINT_VERSION:
+            raise FormatError(f"{path} is in format {envelope.version}, which needs a newer asyncrl")
+        if envelope.magic != _MAGIC or zlib.crc32(envelope.payload) != envelope.crc32:
+            raise _Damaged(f"{path} is damaged: its checksum is wrong")
+        return msgspec.msgpack.decode(envelope.payload, type=Stored)
+    except (msgspec.DecodeError, UnicodeDecodeError, OSError) as error:
+        raise _Damaged(f"{path} is damaged, or not a checkpoint: {error}") from None
+
+
+def find_checkpoint(path: Path, *, best: bool, warn: Callable[[str], None]) -> Stored:
+    """From a run folder, or a checkpoint's own file. Raises `ConfigError` if there is none."""
+    if path.is_file():
+        return read_checkpoint(path)
+    if not path.is_dir():
+        raise ConfigError(f"there is no run folder at {path}")
+    stored = Checkpoints(path).best() if best else Checkpoints(path).latest(warn)
+    if stored is None:
+        reason = "no best checkpoint: no evaluation has been completed" if best else "no checkpoint"
+        raise ConfigError(f"{path} holds {reason}")
+    return stored

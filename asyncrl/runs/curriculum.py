@@ -1,0 +1,54 @@
+"""Calls and values that reach the live training envs, and their replacements."""
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from asyncrl.envs.errands import Errand, set_attribute
+from asyncrl.envs.pool import EnvPool
+from asyncrl.envs.roster import Roster
+
+
+class Curriculum:
+    def __init__(self, rosters: Sequence[Roster], pools: Collection[EnvPool]) -> None:
+        """`pools` is the live collection of the healthy runners' pools."""
+        self._setup: dict[str, Errand] = {}
+        self._values: dict[str, Any] = {}
+        self._pools = pools
+        for roster in rosters:
+            roster.setup = self._setup
+
+    async def run(self, errand: Errand, *, keep_as: str | None = None) -> list[Any]:
+        """Run `errand` on each live env. With `keep_as`, new envs get the last one of that name too."""
+        before = self._setup.copy()
+        if keep_as is not None:  # first, so that no env that is built meanwhile misses it
+            self._setup.pop(keep_as, None)
+            self._setup[keep_as] = errand
+        try:
+            return [result for pool in list(self._pools) for result in await pool.ask(errand)]
+        except Exception:
+            self._setup.clear()
+            self._setup.update(before)
+            raise
+
+    async def set_value(self, name: str, value: Any) -> None:
+        await self.run(partial(set_attribute, name, value), keep_as=name)
+        self._values[name] = value
+
+    def restore(self, values: dict[str, Any]) -> None:
+        self._values |= values
+        self._setup |= {name: partial(set_attribute, name, value) for name, value in values.items()}
+
+    def plain_values(self) -> dict[str, Any]:
+        """The values that come back from a checkpoint unchanged."""
+        plain = {}
+        for name, value in self._values.items():
+            value = value.item() if isinstance(value, np.generic) else value
+            with suppress(TypeError, ValueError, OverflowError):
+                if msgspec.msgpack.decode(msgspec.msgpack.encode(value)) == value:
+                    plain[name] = value
+        return plain

@@ -1,0 +1,53 @@
+"""The `progress` event."""
+
+from collections.abc import Callable
+
+from asyncrl.episodes.score import mean_infos
+from asyncrl.events import Progress
+from asyncrl.learner import Learner
+from asyncrl.runs.crew import Crew
+from asyncrl.runs.tally import Counts
+
+_SHORTEST_SPAN_S = 0.5
+
+
+class Gauge:
+    """Reads a run's counters."""
+
+    def __init__(
+        self, crew: Crew, learner: Learner, counts: Counts, clock: Callable[[], tuple[float, int]]
+    ) -> None:
+        """`clock` gives the run's seconds and env steps."""
+        self._crew, self._learner, self._counts, self._clock = crew, learner, counts, clock
+        self._earlier = self._previous = clock()
+
+    def read(self) -> Progress:
+        crew, learner, counts = self._crew, self._learner, self._counts
+        seconds, env_steps = now = self._clock()
+        if seconds - self._previous[0] >= _SHORTEST_SPAN_S:  # a speed over a moment would be noise
+            self._earlier, self._previous = self._previous, now
+        then, steps_then = self._earlier
+        paused = "pause" in crew.gate.reasons
+        return Progress(
+            env_steps=env_steps,
+            updates=learner.state.weights.version,
+            seconds=seconds,
+            steps_per_s=0.0 if paused else (env_steps - steps_then) / max(seconds - then, 1e-9),
+            episodes=counts.episodes,
+            episode_return=counts.episode_return,
+            episode_length=counts.episode_length,
+            lost_episodes=counts.lost_episodes,
+            fault_rate=counts.fault_rate,
+            env_faults=counts.env_faults,
+            env_timeouts=counts.env_timeouts,
+            env_restarts=counts.env_restarts,
+            healthy_envs=sum(pool.healthy for pool in crew.pools),
+            healthy_runners=len(crew.pools),
+            runner_restarts=counts.runner_restarts,
+            policy_lag=learner.policy_lag,
+            late_steps=learner.late_steps,
+            paced_s=crew.pacer.held_back.seconds,
+            queue=crew.queue.statistics(),
+            metrics=learner.metrics | mean_infos(counts.recent),
+            paused=paused,
+        )

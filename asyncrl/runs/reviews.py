@@ -1,0 +1,82 @@
+"""Evaluation as part of a training run: when it happens, and what follows from a result."""
+
+from collections.abc import Awaitable, Callable
+
+import anyio
+from anyio.abc import TaskGroup
+from msgspec.structs import replace
+
+from asyncrl.config import Config
+from asyncrl.evaluation.evaluator import Evaluator
+from asyncrl.events import EvaluationResult, Event, RunWarning
+from asyncrl.policies.policy import Policy
+
+
+class Reviews:
+    def __init__(
+        self,
+        config: Config,
+        evaluator: Evaluator,
+        emit: Callable[[Event], None],
+        on_best: Callable[[Policy, EvaluationResult], Awaitable[None]],
+        on_target: Callable[[], None],
+    ) -> None:
+        self.evaluator = evaluator
+        self.last_return: float | None = None
+        self.best_return: float | None = None
+        self._target, self._emit, self._on_best, self._on_target = (
+            config.stop.eval_return,
+            emit,
+            on_best,
+            on_target,
+        )
+        self._reviewed: int | None = None
+        self._background: tuple[int, anyio.CancelScope, anyio.Event] | None = None
+
+    @property
+    def busy(self) -> bool:
+        return self._background is not None or self.evaluator.busy
+
+    async def review(self, policy: Policy, env_steps: int) -> EvaluationResult:
+        result = await self.evaluator.evaluate(policy, env_steps)
+        self._reviewed = policy.version
+        score = result.return_mean if result.status == "complete" else None
+        if score is not None:
+            self.last_return = score
+            # On a tie the later policy wins: a return at its ceiling hides that it has grown more robust.
+            if self.best_return is None or score >= self.best_return:
+                self.best_return, result = score, replace(result, best=True)
+        self._emit(result)
+        if result.problem:
+            self._emit(RunWarning(message=result.problem))
+        if self._target is not None and score is not None and score >= self._target:
+            self._on_target()
+        if result.best:
+            await self._on_best(policy, result)
+        return result
+
+    def start(
+        self, group: TaskGroup, policy: Policy, env_steps: int, on_done: Callable[[EvaluationResult], None]
+    ) -> None:
+        """Review in the background."""
+        self._background = _, scope, done = policy.version, anyio.CancelScope(), anyio.Event()
+
+        async def review() -> None:
+            try:
+                with scope:
+                    on_done(await self.review(policy, env_steps))
+            finally:
+                self._background = None
+                done.set()
+
+        group.start_soon(review)
+
+    async def conclude(self, policy: Policy, env_steps: int) -> None:
+        """Review the final weights, unless that is done. A review of older ones gives way."""
+        if self._background is not None:
+            version, scope, done = self._background
+            if version != policy.version:
+                scope.cancel()
+            await done.wait()
+        if self._reviewed != policy.version:
+            await self.review(policy, env_steps)
