@@ -10,6 +10,7 @@ from typing import Any, Literal, SupportsFloat, get_args
 import anyio
 import gymnasium
 import numpy as np
+from gymnasium.envs.classic_control import CartPoleEnv
 from msgspec import Struct
 
 from asyncrl.envs.context import EnvContext
@@ -86,7 +87,7 @@ def _flaky_cartpole(
         raise ConfigError(
             f"FlakyCartPole takes step_probability, reset_probability and kind, not {[*unknown]}"
         )
-    env = gymnasium.make("CartPole-v1", render_mode=render_mode, disable_env_checker=True).unwrapped
+    env = CartPoleEnv(render_mode=render_mode)
     faults = Fault(kind, "step", step_probability), Fault(kind, "reset", reset_probability)
     return inject_faults(env, *faults, context=context)
 
@@ -116,10 +117,11 @@ class _Striker:
 
     def strike(self, phase: FaultPhase) -> bool:
         """Carry out the fault that is due, if any. Return whether the result is to be spoiled."""
-        fault = self._due(phase)
-        if fault and fault.kind == "stall":
+        if (fault := self._due(phase)) is None:
+            return False
+        if fault.kind == "stall":
             time.sleep(fault.stall_s)
-        return fault is not None and self._carry_out(fault)
+        return self._carry_out(fault)
 
     async def strike_async(self, phase: FaultPhase) -> bool:
         fault = self._due(phase)

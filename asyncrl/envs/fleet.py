@@ -71,6 +71,15 @@ class Fleet:
         self._build_what_is_due()
 
     @property
+    def scouting(self) -> bool:
+        return self._layout is not None
+
+    @property
+    def on_loop(self) -> bool:
+        """Whether the envs are async ones."""
+        return self._launcher.mode == "task"
+
+    @property
     def gathering(self) -> bool:
         """Whether the others are being built. The scout waits a moment, so that all start level."""
         return bool(self._awaited)

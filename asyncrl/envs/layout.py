@@ -13,6 +13,8 @@ _TIMED_CALLS = 9
 _LONGEST_TRIAL_S = 0.5
 _SLOW_S = 2e-3
 _BLOCKED_S = 200e-6
+_TINY_S = 20e-6
+"""Steps this short cost less than acting and learning do, which then need a core of their own."""
 _WORTH_A_HOST_S = 500e-6
 """Less work than this in a tick does not repay waking another host, and acting for it separately."""
 _MOST_HOSTS = 256
@@ -53,8 +55,9 @@ class Layout:
             return math.ceil(instances / _MOST_HOSTS)
         if config.deterministic:
             return math.ceil(instances / usable_cores())
-        work_s = instances * min(call.wall_s for call in self._calls)
-        hosts = min(round(work_s / _WORTH_A_HOST_S), usable_cores() // config.runners.num_env_runners)
+        step_s = min(call.wall_s for call in self._calls)
+        cores = usable_cores() - (step_s < _TINY_S)
+        hosts = min(round(instances * step_s / _WORTH_A_HOST_S), cores // config.runners.num_env_runners)
         return math.ceil(instances / max(1, hosts))
 
     def _is_slow(self, ticking_s: float) -> bool | None:

@@ -31,6 +31,9 @@ class Create(_Message):
 class Tick(_Message):
     """Carry out the commands on the board."""
 
+    timed: bool = False
+    """Reading the CPU clock costs as much as a cheap env's step, so it is done only on request."""
+
 
 class Ask(_Message):
     index: int
@@ -81,10 +84,10 @@ class Misplaced(_Message):
 
 
 class Done(_Message):
-    """The last report for each request, with the time that it took."""
+    """The last report for each request, with the time that a timed tick took."""
 
-    wall_s: float
-    cpu_s: float
+    wall_s: float = 0.0
+    cpu_s: float = 0.0
     final_infos: dict[int, dict[str, float]] = {}
     """For each slot whose episode ended, the numbers in its last `info`."""
     answer: Parcel | None = None

@@ -22,11 +22,11 @@ from asyncrl.envs.roster import Roster
 from asyncrl.episodes.chunks import Array, Columns, take
 from asyncrl.events import Event, RunWarning
 
+_BURSTS, _SMALLEST_BURST = 16, 16
 _INSPECT_S = 0.05
 _INSPECTIONS_PER_TRIM = 4
 # At shutdown: finish the call in progress; then break it off and close; then be killed.
 _FINISH_S, _CLOSE_S, _KILL_S = 0.5, 2.5, 1.0
-_TICK = Tick()
 
 
 class Results(Struct):
@@ -55,11 +55,15 @@ class EnvPool:
         assert fleet.spec is not None and fleet.trail is not None
         self.spec, self.wake = fleet.spec, fleet.wake
         self.size = len(fleet.members) * self.spec.width
+        self.timed = False
+        """Set this to have `last_call` tell the time."""
         self._fleet, self._trail, self._board = fleet, fleet.trail, fleet.memory.board(fleet.spec)
         self._check = ValueCheck(self.spec)
         self._member_of = np.arange(self.size) // self.spec.width
         self._queued = np.zeros(self.size, np.uint8)
         self._recycle_after = recycle_episodes and recycle_episodes * self.spec.width
+        self._burst, self._next_in_turn = max(_SMALLEST_BURST, self.size // _BURSTS), 0
+        self._staggering = False
         self._resets = np.zeros(len(fleet.members), np.int64)
 
     @property
@@ -78,7 +82,7 @@ class EnvPool:
 
     @property
     def settled(self) -> bool:
-        return self._fleet.settled
+        return self._fleet.settled and not self._staggering
 
     @property
     def last_call(self) -> Done | None:
@@ -115,10 +119,14 @@ class EnvPool:
             self._queued[notice.slots] = 0
         hosts = self._hosts()
         slots = (self._queued * fleet.idle_hosts[hosts]).nonzero()[0]
+        self._staggering = fleet.on_loop and len(slots) > self._burst
+        if self._staggering:
+            slots = self._next_burst(slots)
         self._board.commands[slots] = self._queued[slots]
         self._queued[slots] = 0
+        tick = Tick(self.timed or fleet.scouting)
         for number in set(hosts[slots].tolist()):
-            fleet.hosts[number].request(_TICK)
+            fleet.hosts[number].request(tick)
 
     async def wait(self) -> None:
         """Return once there may be something to collect, or somebody else has set `wake`."""
@@ -150,6 +158,13 @@ class EnvPool:
         for notice in notices:
             self._queued[notice.slots] = 0
         return results, notices
+
+    def _next_burst(self, slots: Array) -> Array:
+        """Async envs that start together finish together, and then queue for the loop. So stagger them."""
+        slots = np.roll(slots, -np.searchsorted(slots, self._next_in_turn))[: self._burst]
+        self._next_in_turn = slots[-1] + 1
+        self.wake.set()
+        return slots
 
     def _hosts(self) -> Array:
         numbers = self._fleet.host_numbers

@@ -58,6 +58,7 @@ async def examine(config: Config, launcher: Launcher) -> Findings:
         build_s = time.monotonic() - began
         [(observation_space, action_space)] = await pool.ask(_spaces)
         pool.collect()  # the notice that the env is ready
+        pool.timed = True
         walker = _Walker(pool, observation_space)
         first = await walker.walk(1, _REPLAYED_STEPS, _REPLAYED_S)
         again, other = [await walker.walk(seed, len(first) - 1, np.inf) for seed in (1, 2)]

@@ -3,9 +3,7 @@
 import asyncio
 import inspect
 import time
-import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from gymnasium.vector import VectorEnv
@@ -30,12 +28,9 @@ from asyncrl.envs.messages import (
 )
 from asyncrl.envs.protocol import is_async_env
 from asyncrl.envs.spaces import EnvSpec, describe
+from asyncrl.envs.tracebacks import describe_error, sendable
 from asyncrl.envs.vector import VectorInstance
 from asyncrl.errors import ConfigError
-
-_LONGEST_MESSAGE = 2_000
-_LONGEST_TRACEBACK = 12_000
-_OWN_FOLDER = Path(__file__).parent
 
 Build = Callable[[dict[str, Any]], Any]
 """Builds one env, given the attributes of its `EnvContext`."""
@@ -58,20 +53,24 @@ class Worker:
         self._final_infos: FinalInfos = {}
 
     async def handle(self, request: Create | Tick | Ask | Close) -> None:
-        wall, cpu = time.perf_counter(), time.process_time()
-        answer = error = None
+        done = Done()
         match request:
-            case Tick():
+            case Tick(timed=False):
                 await self._tick()
+            case Tick():
+                wall, cpu = time.perf_counter(), time.process_time()
+                await self._tick()
+                done = Done(time.perf_counter() - wall, time.process_time() - cpu)
             case Create():
                 await self._create(request)
             case Ask():
-                answer, error = await self._answer(request)
+                done.answer, done.error = await self._answer(request)
             case Close(index):
                 await self._close(index)
-        final_infos = self._final_infos.copy()
-        self._final_infos.clear()
-        self._report(Done(time.perf_counter() - wall, time.process_time() - cpu, final_infos, answer, error))
+        if self._final_infos:
+            done.final_infos = self._final_infos.copy()
+            self._final_infos.clear()
+        self._report(done)
 
     async def close_all(self) -> None:
         for index in list(self._envs):
@@ -110,7 +109,7 @@ class Worker:
             )
             self._report(Created(index, None if request.expected else spec))
         except ConfigError as error:
-            self._report(Refused(index, _text(str(error), _LONGEST_MESSAGE)))
+            self._report(Refused(index, sendable(str(error))))
         except BaseException as error:
             self._report_fault(index, error)
 
@@ -122,7 +121,7 @@ class Worker:
             result = await self._run_errand(request.errand, self._envs[request.index])
             return wrap(result, remote=isinstance(request.errand, bytes)), None
         except Exception as error:
-            return None, _describe_error(error)[1]
+            return None, describe_error(error)[1]
 
     async def _run_errand(self, errand: Parcel, env: Any) -> Any:
         result = unwrap(errand)(env)
@@ -148,18 +147,9 @@ class Worker:
             raise error
         phase = PHASES[self._memory.heartbeat.phases[index]]
         if isinstance(error, BadData):
-            self._report(Failed(index, "bad_data", phase, _text(str(error), _LONGEST_MESSAGE)))
+            self._report(Failed(index, "bad_data", phase, sendable(str(error))))
         else:
-            self._report(Failed(index, "exception", phase, *_describe_error(error)))
-
-
-def _describe_error(error: BaseException) -> tuple[str, str]:
-    """A message and a traceback, which begins at the env's own code."""
-    details = traceback.TracebackException.from_exception(error)
-    while len(details.stack) > 1 and Path(details.stack[0].filename).parent == _OWN_FOLDER:
-        del details.stack[0]
-    message = "".join(details.format_exception_only()).strip()
-    return _text(message, _LONGEST_MESSAGE), _text("".join(details.format()), _LONGEST_TRACEBACK)
+            self._report(Failed(index, "exception", phase, *describe_error(error)))
 
 
 def _ends_the_host(error: BaseException) -> bool:
@@ -181,10 +171,3 @@ def _describe(env: Any) -> EnvSpec:
                 f"the env is a {type(env).__name__}, which has no {name}: return a gymnasium env"
             )
     return describe(env.observation_space, env.action_space)
-
-
-def _text(text: str, limit: int) -> str:
-    """`text`, short enough to send and free of lone surrogates, which msgspec refuses."""
-    if len(text) > limit:
-        text = f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
-    return text.encode(errors="backslashreplace").decode()

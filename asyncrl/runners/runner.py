@@ -51,6 +51,8 @@ class Runner:
         """Wait until there may be something to receive. A deterministic run waits for every env."""
         await self.pool.wait()
         while not self.pool.failed and (self.pool.gathering or (self._lockstep and not self.pool.settled)):
+            if not self.pool.gathering:
+                self.pool.submit()
             await self.pool.wait()
 
     def receive(self) -> Results:

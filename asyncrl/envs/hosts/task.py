@@ -26,7 +26,8 @@ class TaskConnection:
     ):
         self._worker = Worker(build, memory, report, awaits=awaits)
         self._report = report
-        self._requests: asyncio.Queue[Request] = asyncio.Queue()
+        self._loop = asyncio.get_running_loop()
+        self._next: asyncio.Future[Request] = self._loop.create_future()
         # Shielded, so that envs are closed by the pool, in order, even when the run is cancelled.
         self._serving, self._closing = anyio.CancelScope(shield=True), anyio.CancelScope(shield=True)
         self._work: Any = None
@@ -35,7 +36,8 @@ class TaskConnection:
         group.start_soon(self._live)
 
     def send(self, request: Request) -> None:
-        self._requests.put_nowait(request)
+        if not self._next.cancelled():
+            self._next.set_result(request)
 
     def interrupt(self) -> None:
         self._serving.cancel()
@@ -52,7 +54,8 @@ class TaskConnection:
     async def _live(self) -> None:
         try:
             with self._serving:
-                while not isinstance(request := await self._requests.get(), Quit):
+                while not isinstance(request := await self._next, Quit):
+                    self._next = self._loop.create_future()
                     self._work = self._worker.handle(request)
                     await self._work
         finally:

@@ -1,0 +1,137 @@
+"""One measurement of one library, in a process of its own. It prints the figure as its last line."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+from statistics import fmean
+
+WARM_UP_S = 2.0
+CARTPOLE_TARGET = 475
+
+
+def measure(function, *args):
+    """Run one of the functions below in a fresh interpreter, and return its figure."""
+    command = [sys.executable, str(Path(__file__).resolve()), function.__name__, *map(str, args)]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode:
+        sys.exit(result.stderr)
+    return float(result.stdout.split()[-1])
+
+
+def asyncrl_speed(name, seconds, max_policy_lag):
+    import tempfile
+
+    import uvloop
+    from workloads import WORKLOADS
+
+    import asyncrl
+
+    workload = WORKLOADS[name]
+
+    async def train(run_dir):
+        config = asyncrl.Config(
+            env=workload.env,
+            env_config=workload.env_config,
+            run_dir=run_dir,
+            algorithm=asyncrl.PPO(
+                batch_steps=workload.batch_steps,
+                minibatch_size=workload.minibatch_size,
+                epochs=4,
+                max_policy_lag=int(max_policy_lag),
+            ),
+            runners=asyncrl.Runners(num_envs=workload.num_envs),
+            evaluation=asyncrl.Evaluation(interval_steps=None if name == "evaluated" else 0),
+            stop=asyncrl.Stop(seconds=3600),
+        )
+        window = Window(float(seconds))
+        async with asyncrl.open_trainer(config) as trainer:
+            updates = 0
+            async for event in trainer.events():
+                # Only just after an update, so that a slow learner's head start of one batch cancels out.
+                if event.type == "progress" and event.updates > updates:
+                    updates = event.updates
+                    if window.note(event.seconds, event.env_steps):
+                        return window.speed
+        raise AssertionError("the run ended early")
+
+    with tempfile.TemporaryDirectory() as run_dir:
+        return uvloop.run(train(run_dir))
+
+
+def sb3_speed(name, seconds, threads):
+    import torch
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+    from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack
+    from workloads import WORKLOADS
+
+    torch.set_num_threads(int(threads))
+    workload, atari = WORKLOADS[name], name == "pong"
+    if atari:
+        games = make_atari_env(
+            f"ale_py:{workload.env}",
+            workload.num_envs,
+            env_kwargs=workload.env_config | {"frameskip": 1},
+            vec_env_cls=SubprocVecEnv if torch.cuda.is_available() else None,
+        )
+        envs = VecFrameStack(games, 4)
+    else:
+        envs = make_vec_env(workload.env, workload.num_envs)
+    model = PPO(
+        "CnnPolicy" if atari else "MlpPolicy",
+        envs,
+        n_steps=workload.batch_steps // workload.num_envs,
+        batch_size=workload.minibatch_size,
+        n_epochs=4,
+        device="auto" if atari else "cpu",
+    )
+    window, began = Window(float(seconds)), time.monotonic()
+    while True:
+        model.learn(workload.batch_steps, reset_num_timesteps=False)
+        if window.note(time.monotonic() - began, model.num_timesteps):
+            return window.speed
+
+
+def asyncrl_solved(seed):
+    """The Unix time at which CartPole is solved, with every setting at its default."""
+    import tempfile
+
+    import asyncrl
+
+    with tempfile.TemporaryDirectory() as run_dir:
+        stop = asyncrl.Stop(episode_return=CARTPOLE_TARGET)
+        asyncrl.run(asyncrl.Config(env="CartPole-v1", seed=int(seed), run_dir=run_dir, stop=stop))
+        return time.time()
+
+
+def sb3_solved(seed):
+    from stable_baselines3 import PPO
+
+    model = PPO("MlpPolicy", "CartPole-v1", seed=int(seed), device="cpu")
+
+    def unsolved(*_):
+        recent = list(model.ep_info_buffer)[-20:]
+        return len(recent) < 20 or fmean(episode["r"] for episode in recent) < CARTPOLE_TARGET
+
+    model.learn(1_000_000, callback=unsolved)
+    return time.time()
+
+
+class Window:
+    """Steps a second over at least `seconds`, after a warm-up."""
+
+    def __init__(self, seconds):
+        self.seconds, self.start, self.speed = seconds, None, None
+
+    def note(self, seconds, steps):
+        """Return whether the measurement is complete."""
+        if self.start is None:
+            self.start = (seconds, steps) if seconds >= WARM_UP_S else None
+        elif seconds - self.start[0] >= self.seconds - 0.1:
+            self.speed = (steps - self.start[1]) / (seconds - self.start[0])
+        return self.speed is not None
+
+
+if __name__ == "__main__":
+    print(globals()[sys.argv[1]](*sys.argv[2:]))

@@ -1,0 +1,52 @@
+"""Env steps a second, learning included, in runs that alternate with the yardstick's."""
+
+import argparse
+from functools import partial
+from statistics import median
+
+from contenders import asyncrl_speed, measure, sb3_speed
+from workloads import WORKLOADS
+
+from asyncrl.machine import usable_cores
+
+
+def yardstick(name, options):
+    """A label, and a function that measures it."""
+    against = WORKLOADS[name].against
+    if against == "sb3":  # whichever thread count suits it, each time
+        threads = {1, usable_cores()}
+        return "SB3", lambda: max(measure(sb3_speed, name, options.seconds, count) for count in threads)
+    if isinstance(against, str):
+        return against, partial(measure, asyncrl_speed, against, options.seconds, options.lag)
+    return "limit", lambda: against
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    usual = [name for name in WORKLOADS if name != "pong"]
+    parser.add_argument("workloads", nargs="*", default=usual, help=f"any of {', '.join(WORKLOADS)}")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=8)
+    parser.add_argument("--lag", type=int, default=1, help="algorithm.max_policy_lag")
+    options = parser.parse_args()
+
+    for name in options.workloads:
+        label, theirs = yardstick(name, options)
+        pairs = [
+            (measure(asyncrl_speed, name, options.seconds, options.lag), theirs())
+            for _ in range(options.rounds)
+        ]
+        ratios, target = sorted(a / b for a, b in pairs), WORKLOADS[name].target
+        ours, other = map(median, zip(*pairs, strict=True))
+        verdict = (
+            "" if target is None else f"  target {target}: {'met' if median(ratios) >= target else 'MISSED'}"
+        )
+        print(
+            f"{name:<14}{ours:>8,.0f}/s  {label:<9}{other:>8,.0f}/s  "
+            f"ratio {median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}){verdict}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
