@@ -192,7 +192,8 @@ import asyncrl
 from tests.toys import Constant
 class Mine(Constant):
     def __init__(self): super().__init__(length=7)
-summary = await asyncrl.train(asyncrl.Config(env=Mine, algorithm=dict(batch_steps=128), stop=dict(env_steps=128)))
+config = asyncrl.Config(env=Mine, algorithm=dict(batch_steps=128), stop=dict(env_steps=128))
+summary = await asyncrl.train(config)
 open("result", "w").write(str(summary.eval_return))
 """
 

@@ -114,7 +114,7 @@ def _unknown_key(section: type[Section], key: str) -> str:
     # A key in the wrong table is as common as a misspelt one, so look in all of them, this one first.
     paths = {
         name: table.path_of(name)
-        for table in (*Section.__subclasses__(), section)
+        for table in (*reversed(Section.__subclasses__()), section)
         for name in table.__struct_fields__
     }
     if nearest := get_close_matches(spelled, paths, n=1):

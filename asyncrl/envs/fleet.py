@@ -183,7 +183,9 @@ class Fleet:
         if ending.orderly or (self.closing and ending.call.phase != "close" and ending.timed_out):
             return
         failure = incidents.failure_from(ending, self._faults, at_shutdown=self.closing)
-        siblings = (self.members[index] for index in host.members if index != failure.index)
+        # An instance that died in closing is being replaced already, like any sibling.
+        culprit = None if failure.phase == "close" else failure.index
+        siblings = (self.members[index] for index in host.members if index != culprit)
         for sibling in siblings:
             if sibling.state in (State.UP, State.BUILDING):
                 sibling.after_fault |= sibling.state is State.UP

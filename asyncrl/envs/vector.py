@@ -1,10 +1,12 @@
 """A gymnasium VectorEnv, joined to its rows of the board."""
 
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from typing import Any
 
+import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from asyncrl.envs.board import (
     IN_RESET,
@@ -36,6 +38,8 @@ class VectorInstance(Instance):
         # `metadata` may be shared with other envs of the class, so the attribute is the better witness.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
+            env.unwrapped.envs[:] = map(_KeepFinalObservation, env.unwrapped.envs)
         self._ended = np.zeros(spec.width, bool)
         self._resetting = self._ended
         self._first_observations: Columns = {}
@@ -120,6 +124,14 @@ class VectorInstance(Instance):
         if self._maskable and (self._masked or find_mask(observations, infos) is not None):
             for i in np.flatnonzero(chosen).tolist():
                 self._write_mask(self._row + i, find_mask(_item(observations, i), _sub_info(infos, i)))
+
+
+class _KeepFinalObservation(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """SyncVectorEnv resets without copying `final_obs`, which an env that reuses its buffer spoils."""
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        return (deepcopy(result[0]), *result[1:]) if result[2] or result[3] else result
 
 
 def _item(batch: Any, index: int) -> Any:

@@ -128,7 +128,8 @@ class Worker:
         return await result if self._awaits and inspect.isawaitable(result) else result
 
     async def _close(self, index: int) -> None:
-        self._instances.pop(index, None)
+        if instance := self._instances.pop(index, None):
+            vars(instance).clear()  # a traceback may keep it alive, but not with it the shared memory
         env = self._envs.pop(index, None)
         if hasattr(env, "close"):
             self._begin(index, IN_CLOSE)

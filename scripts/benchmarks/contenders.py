@@ -105,6 +105,24 @@ def asyncrl_solved(seed):
         return time.time()
 
 
+def asyncrl_evaluated(seed, score):
+    """The steps until a CartPole that often raises evaluates at `score`, with the faults off."""
+    import tempfile
+
+    import asyncrl
+
+    with tempfile.TemporaryDirectory() as run_dir:
+        config = asyncrl.Config(
+            env="FlakyCartPole-v1",
+            env_config={"step_probability": 0.0025, "reset_probability": 0.01},
+            seed=int(seed),
+            run_dir=run_dir,
+            evaluation={"env_config": {"step_probability": 0, "reset_probability": 0}},
+            stop={"eval_return": float(score)},
+        )
+        return asyncrl.run(config).env_steps
+
+
 def sb3_solved(seed):
     from stable_baselines3 import PPO
 

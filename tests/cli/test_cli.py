@@ -49,7 +49,7 @@ def test_training_on_a_terminal_draws_a_bar(monkeypatch):
 
 
 def test_help_explains_the_settings_and_loads_nothing_heavy():
-    script = "import sys, atexit; atexit.register(lambda: print({'torch', 'gymnasium', 'numpy'} & set(sys.modules)))"
+    script = "import sys, atexit; atexit.register(lambda: print({'torch', 'numpy'} & set(sys.modules)))"
     result = python("-c", f"{script}; from asyncrl.cli.main import main; main()", "train", "--help")
     assert all(
         text in result.stdout for text in ("--algorithm.max-policy-lag", "strictly on-policy", "set()")

@@ -53,7 +53,8 @@ def test_sections_check_themselves_and_are_frozen():
 
 
 def test_toml_flags_and_python_agree():
-    text = 'env = "A-v0"\n[algorithm]\nname = "PPO"\ngamma = 0.5\n[stop]\nenv_steps = 1e6\n[model]\nhidden = [8, 4]\n'
+    text = 'env = "A-v0"\n[algorithm]\nname = "PPO"\ngamma = 0.5\n'
+    text += "[stop]\nenv_steps = 1e6\n[model]\nhidden = [8, 4]\n"
     Path("run.toml").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
     flags = "A-v0 --algorithm.name Ppo --algorithm.gamma .5 --stop.env-steps=1e6 --model.hidden 8 4"
     python = Config(
@@ -65,7 +66,8 @@ def test_toml_flags_and_python_agree():
 
 def test_flags_override_the_file_key_by_key():
     Path("run.toml").write_text('env = "A-v0"\n[env_config]\nsize = 1\nname = "x"\n[runners]\nnum_envs = 2\n')
-    flags = "--deterministic B-v0 --config run.toml --env-config.size 5 --faults.no-restart-envs --stop.eval-return -5"
+    flags = "--deterministic B-v0 --config run.toml --env-config.size 5"
+    flags += " --faults.no-restart-envs --stop.eval-return -5"
     config = config_from(flags.split())
     assert (config.env, config.env_config, config.runners.num_envs) == ("B-v0", {"size": 5, "name": "x"}, 2)
     assert (config.deterministic, config.faults.restart_envs, config.stop.eval_return) == (True, False, -5)

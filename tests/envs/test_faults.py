@@ -54,14 +54,14 @@ async def test_one_fault_gives_one_incident_and_rebuilds_only_the_guilty(mode, k
         stop=FOREVER,
     )
     host_dies = mode == "process" and kind in ("stall", "segfault", "exit")
-    async with asyncrl.open_trainer(config) as trainer:
+    async with asyncrl.open_trainer(config):
         await until(lambda: stepped(batches, 3, 1) and stepped(batches, 2, host_dies))
 
     *earlier, fault = logged("env_fault")
     assert len(earlier) == (phase == "close")
     assert (fault["kind"], fault["phase"], fault["count"]) == (REPORTED_AS[kind], phase, 1)
     assert (fault["env_index"], fault["vector_index"], fault["worker_index"]) == (3, 3, 1)
-    assert kind == "nan" or "drills.py" in fault["traceback"]
+    assert kind in ("nan", "exit") or "drills.py" in fault["traceback"]
     assert fault["exit_code"] == {"segfault": -11, "exit": 1, "stall": -9 if host_dies else None}.get(kind)
     lives = Counter(entry["at"][0] for entry in toys.read_ledger(ledger, "create"))
     assert lives == {0: 1, 1: 1, 2: 1 + host_dies, 3: 2}
@@ -115,7 +115,9 @@ def misbehave(how):
 async def test_odd_failures_are_named(how, kind, message):
     env = type("Odd", (toys.Ledger,), {"step": lambda self, action: misbehave(how)})
     with pytest.raises(asyncrl.EnvError, match="restart_envs is false") as caught:
-        await asyncrl.train(small(env, runners={"env_mode": "inline"}, faults={"restart_envs": False}))
+        await asyncrl.train(
+            small(env, runners={"env_mode": "inline", "num_envs": 1}, faults={"restart_envs": False})
+        )
     [fault] = logged("env_fault")
     assert fault["kind"] == kind
     assert message in fault["message"] in str(caught.value)

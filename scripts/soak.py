@@ -1,0 +1,88 @@
+"""Train for a long time under every kind of fault, and check that memory and descriptors stay flat."""
+
+import argparse
+import sys
+import tempfile
+from collections import Counter
+from contextlib import suppress
+from statistics import median
+
+import gymnasium
+import psutil
+import uvloop
+
+import asyncrl
+from asyncrl import Fault
+
+RESTARTS_A_MINUTE = 100
+ALLOWED_GROWTH = 1.05
+FAULTS = [
+    *(Fault(kind, "step", 2e-4) for kind in ("crash", "nan")),
+    *(Fault(kind, "step", 1e-5) for kind in ("segfault", "exit", "stall")),
+    *(Fault(kind, "reset", 2e-3) for kind in ("crash", "nan", "segfault", "exit", "stall")),
+    *(
+        Fault(kind, phase, 5e-3)
+        for kind in ("crash", "segfault", "exit", "stall")
+        for phase in ("create", "close")
+    ),
+]
+
+
+def make_env(context):
+    return asyncrl.inject_faults(gymnasium.make("CartPole-v1"), *FAULTS, context=context)
+
+
+def usage():
+    """Megabytes and descriptors of the trainer, and megabytes and number of all the other processes."""
+    trainer, others = psutil.Process(), []
+    for child in trainer.children(recursive=True):
+        with suppress(psutil.Error):
+            others.append(child.memory_full_info().pss / 1e6)
+    return trainer.memory_info().rss / 1e6, trainer.num_fds(), sum(others), len(others)
+
+
+async def soak(seconds, run_dir):
+    config = asyncrl.Config(
+        env=make_env,
+        run_dir=run_dir,
+        runners={"num_envs": 32, "num_env_runners": 2, "envs_per_host": 8},
+        faults={"step_timeout_s": 1, "reset_timeout_s": 1, "start_timeout_s": 2},
+        stop={"seconds": seconds},
+    )
+    samples, faults = [], Counter()
+    async with asyncrl.open_trainer(config) as trainer:
+        async for event in trainer.events():
+            if event.type == "progress":
+                samples.append(usage())
+            elif event.type == "env_fault":
+                faults[event.kind, event.phase] += event.count
+        return await trainer.wait(), samples, faults
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=10)
+    minutes = parser.parse_args().minutes
+    with tempfile.TemporaryDirectory() as run_dir:
+        summary, samples, faults = uvloop.run(soak(60 * minutes, run_dir))
+
+    print(
+        summary, *(f"{kind} in {phase}: {count}" for (kind, phase), count in sorted(faults.items())), sep="\n"
+    )
+    fifth = len(samples) // 5
+    early, late = (
+        [median(c) for c in zip(*part, strict=True)]
+        for part in (samples[fifth : 2 * fifth], samples[-fifth:])
+    )
+    for label, before, after in zip(
+        ("trainer MB", "descriptors", "host MB", "processes"), early, late, strict=True
+    ):
+        print(f"{label}: {before:.0f} in the second fifth, {after:.0f} in the last")
+    flat = all(after <= before * ALLOWED_GROWTH + 1 for before, after in zip(early, late, strict=True))
+    passed = flat and summary.env_restarts >= RESTARTS_A_MINUTE * minutes and not psutil.Process().children()
+    print("passed" if passed else "FAILED")
+    sys.exit(not passed)
+
+
+if __name__ == "__main__":
+    main()
