@@ -6,7 +6,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 from anyio.abc import TaskGroup
 
 from asyncrl.config import Config
@@ -16,24 +15,21 @@ from asyncrl.envs.errands import Errand, unwrap, wrap
 from asyncrl.envs.hosts.host import Ending, Host
 from asyncrl.envs.hosts.launcher import Launcher
 from asyncrl.envs.instance import FinalInfos
-from asyncrl.envs.layout import Layout
 from asyncrl.envs.members import Member, Notice, State
 from asyncrl.envs.messages import Ask, Close, Create, Created, Done, Failed, Misplaced, Refused, Report
+from asyncrl.envs.placement import Placement
 from asyncrl.envs.roster import Roster
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.envs.trail import Trail
+from asyncrl.episodes.chunks import Array
 from asyncrl.episodes.episode import End
 from asyncrl.errors import ConfigError, EnvError
 from asyncrl.events import EnvFault, EnvRestart, EnvRetired, Event
-
-_GATHER_S = 1.0
-_SCOUTS = 2
 
 
 class Fleet:
     """A state machine that is driven by the hosts' reports and by `inspect`. It never blocks.
 
-    It starts with one instance, the scout, which gives the spec and whose timing gives the layout.
     An error that ends the run is left in `error`, since there is no caller to raise it to.
     """
 
@@ -54,47 +50,27 @@ class Fleet:
         self.final_infos: FinalInfos = {}
         self.memory = SharedMemory(len(roster))
         self.members = [Member(i, has_worked=roster[i].recreated_worker) for i in range(len(roster))]
-        self.hosts: list[Host] = []
-        self.host_numbers = np.zeros(len(roster), np.intp)
-        """Each member's place in `hosts`."""
-        self.idle_hosts = np.ones(len(roster), bool)
         self.closing = False
         self._faults, self._roster, self._launcher, self._emit = config.faults, roster, launcher, emit
         self._connect = partial(launcher.connect, self.memory, group=group)
-        self._layout: Layout | None = Layout(config)
-        self._waiting: set[Member] = set()
-        self._awaited: set[Member] = set()
-        self._awaited_until = 0.0
-
-    def start(self) -> None:
-        self._assign(self.members[0], self._new_host())
-        self._build_what_is_due()
+        self._down = set(self.members)
+        self.placement = Placement(config, self.members, self._new_host)
+        self.hosts = self.placement.hosts
 
     @property
-    def scouting(self) -> bool:
-        return self._layout is not None
-
-    @property
-    def on_loop(self) -> bool:
-        """Whether the envs are async ones."""
-        return self._launcher.mode == "task"
-
-    @property
-    def gathering(self) -> bool:
-        """Whether the others are being built. The scout waits a moment, so that all start level."""
-        return bool(self._awaited)
+    def mode(self) -> str:
+        return self._launcher.mode
 
     @property
     def settled(self) -> bool:
         """Whether no env call is in progress and no instance is waiting to be built."""
-        return not self._waiting and bool(self.idle_hosts.all())
+        return not any(member.host for member in self._down) and bool(self.placement.idle.all())
 
     def inspect(self) -> None:
-        """Do all that is driven by the clock."""
+        """Do all that is driven by the clock. The first call starts the first env."""
         for host in self.hosts:
             host.enforce_deadline(self._faults)
-        if self._awaited and time.monotonic() > self._awaited_until:
-            self._awaited.clear()
+        if self.placement.lose_patience():
             self.wake.set()
         self._advance()
 
@@ -137,12 +113,12 @@ class Fleet:
         self.wake.set()
         if isinstance(report, Done):
             self.final_infos |= report.final_infos
-            if self._layout is None:
+            if self.placement.layout is None:
                 return
         try:
             match report:
-                case Done() if self._layout and host.last_tick:
-                    self._layout.observe(host.last_tick)
+                case Done() if self.placement.layout and host.last_tick:
+                    self.placement.layout.observe(host.last_tick)
                 case Created(index, spec) if not self.closing and self.members[index].state is State.BUILDING:
                     self._on_created(self.members[index], spec)
                 case Failed():
@@ -166,8 +142,9 @@ class Fleet:
         if spec is not None:
             self.spec, self.trail = spec, Trail(spec, self.memory.board(spec))
             del self.members[max(len(self.members) // spec.width, member.index + 1) :]
+            self._down &= set(self.members)
         member.state = State.UP
-        self._awaited.discard(member)
+        self.placement.awaited.discard(member)
         self.notices.append(Notice(self._slots(member), None))
         if member.after_fault:
             identity = self._roster[member.index]
@@ -214,8 +191,8 @@ class Fleet:
         if renew:
             self._roster.renew(member.index)
         member.state = State.DOWN
-        self._waiting.add(member)
-        self._awaited.discard(member)
+        self._down.add(member)
+        self.placement.awaited.discard(member)
         host = member.host
         if host is not None and host.connection is not None and host.accepting:
             # A host of its own goes too, and with it whatever the env leaked or left running.
@@ -224,77 +201,40 @@ class Fleet:
     def _judge(self, member: Member, fault: EnvFault) -> None:
         """Decide whether this member, and the run, can go on after a failure."""
         if member.state is State.RETIRED:
-            self._waiting.discard(member)
+            self._down.discard(member)
             self._emit(EnvRetired(**incidents.who(self._roster[member.index])))
-        if self._layout is not None and (member.never_starts or member.state is State.RETIRED):
-            self._replace_scout(member)
-        if all(m.never_starts for m in self.members) or (
-            self.spec is None and member.host and member.never_starts
-        ):
+        if member.never_starts or member.state is State.RETIRED:
+            self.placement.replace_scout(member)
+        last_scout_failed = self.spec is None and member.host is not None and member.never_starts
+        if last_scout_failed or all(m.never_starts for m in self.members):
             self._give_up(incidents.fatal("no env has completed a step", fault))
         elif all(m.state is State.RETIRED for m in self.members):
             self._give_up(incidents.fatal("every env has been retired", fault))
 
-    def _replace_scout(self, scout: Member) -> None:
-        """The first env may be the only broken one, so another gets its turn before all are built."""
-        if scout.index + 1 < min(_SCOUTS, len(self.members)):
-            assert scout.host is not None
-            self._assign(self.members[scout.index + 1], scout.host)
-            scout.host.members.remove(scout.index)
-            scout.host = None
-        elif self._layout is not None:
-            self._layout.give_up_timing()
-
     def _advance(self) -> None:
+        """Build all that is due."""
         if self.closing or self.error:
             return
-        if self._layout is not None and self.spec is not None:
-            per_host = self._layout.per_host(
-                self._launcher.mode, len(self.members), self.spec.width, self.hosts[0]
-            )
-            if per_host is not None:
-                self._layout = None
-                self._spread(per_host)
-        self._build_what_is_due()
-
-    def _spread(self, per_host: int) -> None:
-        for member in self.members:
-            if member.host is None:
-                self._assign(
-                    member, self.hosts[-1] if len(self.hosts[-1].members) < per_host else self._new_host()
-                )
-                if not member.backoff.failures:
-                    self._awaited.add(member)
-        self._awaited_until = time.monotonic() + _GATHER_S
-
-    def _build_what_is_due(self) -> None:
+        if self.spec is not None:
+            self.placement.spread(self.mode, self.spec.width)
         now = time.monotonic()
-        for member in sorted(self._waiting, key=lambda member: member.index):
-            if member.host is not None and member.host.accepting and member.due <= now:
-                self._waiting.remove(member)
-                member.state = State.BUILDING
-                setup = [wrap(errand, remote=self._remote) for errand in self._roster.setup.values()]
-                member.host.request(Create(member.index, self._roster[member.index], self.spec, setup))
+        due = (m for m in self._down if m.host and m.host.accepting and m.due <= now)
+        for member in sorted(due, key=lambda member: member.index):
+            assert member.host is not None
+            self._down.remove(member)
+            member.state = State.BUILDING
+            setup = [wrap(errand, remote=self._remote) for errand in self._roster.setup.values()]
+            member.host.request(Create(member.index, self._roster[member.index], self.spec, setup))
 
-    def _new_host(self) -> Host:
-        number, first = len(self.hosts), self._roster[0]
-        log = self._launcher.log(
-            f"{'evaluation' if first.in_evaluation else 'runner'}-{first.worker_index}-host-{number}"
-        )
-        idle = self.idle_hosts[number : number + 1]
-        self.hosts.append(Host(self._connect, log, self.memory.heartbeat, idle, self._on_report))
-        return self.hosts[-1]
-
-    def _assign(self, member: Member, host: Host) -> None:
-        member.host = host
-        host.members.append(member.index)
-        self.host_numbers[member.index] = self.hosts.index(host)
-        if member.state is State.DOWN:
-            self._waiting.add(member)
+    def _new_host(self, number: int, idle: Array) -> Host:
+        first = self._roster[0]
+        owner = "evaluation" if first.in_evaluation else f"runner-{first.worker_index}"
+        log = self._launcher.log(f"{owner}-host-{number}")
+        return Host(self._connect, log, self.memory.heartbeat, idle, self._on_report)
 
     @property
     def _remote(self) -> bool:
-        return self._launcher.mode == "process"
+        return self.mode == "process"
 
     def _slots(self, member: Member) -> slice:
         width = self.spec.width if self.spec else 1

@@ -78,7 +78,8 @@ class EnvPool:
 
     @property
     def gathering(self) -> bool:
-        return self._fleet.gathering
+        """Whether most envs are still being built, and should be given a moment."""
+        return bool(self._fleet.placement.awaited)
 
     @property
     def settled(self) -> bool:
@@ -118,13 +119,13 @@ class EnvPool:
         for notice in fleet.notices:  # the runner has yet to hear that these envs are gone
             self._queued[notice.slots] = 0
         hosts = self._hosts()
-        slots = (self._queued * fleet.idle_hosts[hosts]).nonzero()[0]
-        self._staggering = fleet.on_loop and len(slots) > self._burst
+        slots = (self._queued * fleet.placement.idle[hosts]).nonzero()[0]
+        self._staggering = fleet.mode == "task" and len(slots) > self._burst
         if self._staggering:
             slots = self._next_burst(slots)
         self._board.commands[slots] = self._queued[slots]
         self._queued[slots] = 0
-        tick = Tick(self.timed or fleet.scouting)
+        tick = Tick(self.timed or fleet.placement.layout is not None)
         for number in set(hosts[slots].tolist()):
             fleet.hosts[number].request(tick)
 
@@ -141,7 +142,7 @@ class EnvPool:
         Raises `EnvError` or `ConfigError` if the run cannot go on.
         """
         fleet, board = self._fleet, self._board
-        readable = fleet.idle_hosts[self._hosts()]
+        readable = fleet.placement.idle[self._hosts()]
         for notice in fleet.notices:  # keep the steps that a host finished before it died
             readable[notice.slots] = True
         slots = (board.outcomes[: self.size] * readable).nonzero()[0]
@@ -167,7 +168,7 @@ class EnvPool:
         return slots
 
     def _hosts(self) -> Array:
-        numbers = self._fleet.host_numbers
+        numbers = self._fleet.placement.numbers
         return numbers if self.spec.width == 1 else numbers[self._member_of]
 
     def _without_bad_data(self, results: Results) -> Results:
@@ -197,7 +198,7 @@ async def open_pool(
         async with anyio.create_task_group() as group:
             fleet = Fleet(config, roster, launcher, group, emit)
             try:
-                fleet.start()
+                fleet.inspect()
                 group.start_soon(_inspect, fleet)
                 while fleet.spec is None:
                     await fleet.wake.wait()

@@ -1,11 +1,10 @@
 """The `progress` event."""
 
-from collections.abc import Callable
-
 from asyncrl.episodes.score import mean_infos
 from asyncrl.events import Progress
 from asyncrl.learner import Learner
 from asyncrl.runs.crew import Crew
+from asyncrl.runs.odometer import Odometer
 from asyncrl.runs.tally import Counts
 
 _SHORTEST_SPAN_S = 0.5
@@ -14,16 +13,13 @@ _SHORTEST_SPAN_S = 0.5
 class Gauge:
     """Reads a run's counters."""
 
-    def __init__(
-        self, crew: Crew, learner: Learner, counts: Counts, clock: Callable[[], tuple[float, int]]
-    ) -> None:
-        """`clock` gives the run's seconds and env steps."""
-        self._crew, self._learner, self._counts, self._clock = crew, learner, counts, clock
-        self._earlier = self._previous = clock()
+    def __init__(self, crew: Crew, learner: Learner, counts: Counts, odometer: Odometer) -> None:
+        self._crew, self._learner, self._counts, self._odometer = crew, learner, counts, odometer
+        self._earlier = self._previous = odometer.seconds, odometer.earlier_steps
 
     def read(self) -> Progress:
         crew, learner, counts = self._crew, self._learner, self._counts
-        seconds, env_steps = now = self._clock()
+        seconds, env_steps = now = self._odometer.seconds, self._odometer.earlier_steps + crew.pacer.env_steps
         if seconds - self._previous[0] >= _SHORTEST_SPAN_S:  # a speed over a moment would be noise
             self._earlier, self._previous = self._previous, now
         then, steps_then = self._earlier

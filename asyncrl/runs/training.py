@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import math
 from collections.abc import Callable
 from functools import partial
 
@@ -10,7 +9,6 @@ import anyio
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
-from asyncrl.actors.stopwatch import Stopwatch
 from asyncrl.actors.thread import run_in_thread
 from asyncrl.algorithms.devices import choose_device, single_threaded
 from asyncrl.config import Config
@@ -27,12 +25,12 @@ from asyncrl.runs.folder import RunFolder
 from asyncrl.runs.hub import EventHub
 from asyncrl.runs.keeper import Keeper
 from asyncrl.runs.launchers import Launchers
+from asyncrl.runs.odometer import Odometer
 from asyncrl.runs.progress import Gauge
 from asyncrl.runs.resuming import History, check_spaces
 from asyncrl.runs.reviews import Reviews
 from asyncrl.runs.saving import learner_state_from, store_learner, store_policy
 from asyncrl.runs.tally import Counts, Tally
-from asyncrl.seeding import Stream, derive_seed
 
 _REPORT_S = 1.0
 _SHORTEST_SLEEP_S = 0.01
@@ -47,27 +45,22 @@ class Training:
         self.stop_reason: StopReason | None = None
         self._is_atari, self._folder, self._hub = launchers.training.source.is_atari, folder, hub
         self._device = device = choose_device(config.device)
-        self._loop, self._clock = asyncio.get_running_loop(), Stopwatch()
-        self._learning, self._whole_run, self._updating = (
-            anyio.CancelScope(),
-            anyio.CancelScope(),
-            asyncio.Lock(),
-        )
+        self._loop, self._updating = asyncio.get_running_loop(), asyncio.Lock()
+        self._learning, self._whole_run = anyio.CancelScope(), anyio.CancelScope()
         self._learner: Learner | None = None
         self._gauge: Gauge | None = None
         self._policy: Policy | None = None
 
         self._resumed = stored = history.latest
-        self._resumes = stored.resumes + 1 if stored else 0
-        self._earlier_steps, self._earlier_updates = (stored.env_steps, stored.updates) if stored else (0, 0)
+        self._odometer = odometer = Odometer(config, stored)
+        self._clock, seed = odometer.clock, odometer.seed
         self._tally = Tally(
             stored.counts if stored else Counts(),
             config.stop.episode_return,
             partial(self.stop, "episode_return"),
         )
-        seed = derive_seed(config.seed, Stream.RESUME, self._resumes) if stored else config.seed
         self.crew = Crew(
-            config, launchers.training, device, seed, self._updates_to_do, self._tally, self._emit
+            config, launchers.training, device, seed, odometer.updates_to_do, self._tally, self._emit
         )
         self.crew.curriculum.restore(stored.env_values if stored else {})
         self.keeper = Keeper(folder.path, config.checkpoint, self._capture, self._emit)
@@ -128,12 +121,11 @@ class Training:
 
     def summary(self) -> Summary:
         assert self.stop_reason is not None
-        seconds, env_steps = self._read_clock()
         return Summary(
             stop_reason=self.stop_reason,
-            env_steps=env_steps,
+            env_steps=self._env_steps,
             updates=self._updates,
-            seconds=seconds,
+            seconds=self._odometer.seconds,
             episode_return=self._tally.counts.episode_return,
             eval_return=self._reviews.last_return,
             env_restarts=self._tally.counts.env_restarts,
@@ -167,7 +159,7 @@ class Training:
 
     def _begin(self, learner: Learner) -> None:
         self._learner = learner
-        self._gauge = Gauge(self.crew, learner, self._tally.counts, self._read_clock)
+        self._gauge = Gauge(self.crew, learner, self._tally.counts, self._odometer)
         self._clock.set(True)
         self.crew.weights.publish(learner.state.weights)
         start = RunStart(
@@ -175,15 +167,15 @@ class Training:
             algorithm=self.config.algorithm.name,
             device=str(self._device),
             parameters=learner.policy.parameter_count,
-            env_steps=self._earlier_steps,
-            seconds=self._read_clock()[0],
+            env_steps=self._odometer.earlier_steps,
+            seconds=self._odometer.seconds,
             run_dir=str(self._folder.path),
         )
         self._emit(start)
 
     async def _learn(self, learner: Learner, background: TaskGroup) -> None:
-        schedule = Schedule(self.config.evaluation.interval_steps, self._earlier_steps)
-        total = self._updates_to_do
+        schedule = Schedule(self.config.evaluation.interval_steps, self._odometer.earlier_steps)
+        total = self._odometer.updates_to_do
         for update in itertools.count(1) if total is None else range(1, total + 1):
             batch = await learner.next_batch(self.crew.queue)
             await self.crew.gate.wait()
@@ -218,41 +210,36 @@ class Training:
         while True:
             await anyio.sleep(_REPORT_S)
             self._hub.flush()
-            if self._gauge is not None and self._updates > self._earlier_updates and self.stop_reason is None:
+            if (
+                self._gauge is not None
+                and self._updates > self._odometer.earlier_updates
+                and self.stop_reason is None
+            ):
                 self._emit(self._gauge.read())
 
     @property
     def _updates(self) -> int:
-        return self._learner.state.weights.version if self._learner else self._earlier_updates
+        return self._learner.state.weights.version if self._learner else self._odometer.earlier_updates
 
     @property
-    def _updates_to_do(self) -> int | None:
-        """In this launch."""
-        budget, batch_steps = self.config.stop.env_steps, self.config.algorithm.batch_steps
-        return None if budget is None else max(0, math.ceil((budget - self._earlier_steps) / batch_steps))
+    def _env_steps(self) -> int:
+        return self._odometer.earlier_steps + self.crew.pacer.env_steps
 
     @property
     def snapshot_steps(self) -> int:
-        """The run's env steps as of the newest weights."""
-        return (
-            self._earlier_steps + (self._updates - self._earlier_updates) * self.config.algorithm.batch_steps
-        )
-
-    def _read_clock(self) -> tuple[float, int]:
-        earlier_s = self._resumed.seconds if self._resumed else 0.0
-        return earlier_s + self._clock.seconds, self._earlier_steps + self.crew.pacer.env_steps
+        return self._odometer.steps_at(self._updates)
 
     def _capture(self) -> Stored:
         assert self._learner is not None
-        seconds, env_steps = self._read_clock()
         return store_learner(
             self.config,
             self._learner.policy.spec,
             self._learner.state,
-            env_steps=env_steps,
+            # Steps not yet trained on are taken again after a kill, but a summary has counted them.
+            env_steps=self._env_steps if self.stop_reason else self.snapshot_steps,
             eval_return=self._reviews.last_return,
-            seconds=seconds,
-            resumes=self._resumes,
+            seconds=self._odometer.seconds,
+            resumes=self._odometer.resumes,
             counts=replace(self._tally.counts),
             env_values=self.crew.curriculum.plain_values(),
         )

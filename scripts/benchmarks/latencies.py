@@ -78,14 +78,12 @@ def in_folder(measurement, argument):
 def main():
     for kind, target in (("segfault", 0.25), ("stall", DEADLINE_S + 0.5)):
         gaps = in_folder(recovery_s, kind)
-        print(
-            f"{kind}: stepping again after {median(gaps):.3f} s (worst of {len(gaps)}: {max(gaps):.3f}); target {target}"
-        )
+        print(f"{kind}: stepping again after {median(gaps):.3f} s; target {target}")
+        print(f"  the worst of {len(gaps)} took {max(gaps):.3f} s")
     for env in ("CartPole-v1", "ALE/Pong-v5"):
         p99, worst, cancel_s = in_folder(loop_lag_s, env)
-        print(
-            f"{env}: loop lag p99 {p99 * 1e3:.1f} ms (worst {worst * 1e3:.0f}); target 20. Cancelling: {cancel_s:.2f} s"
-        )
+        print(f"{env}: loop lag p99 {p99 * 1e3:.1f} ms; target 20")
+        print(f"  the worst was {worst * 1e3:.0f} ms, and cancelling took {cancel_s:.2f} s")
     for score, target in ((180, "8 s"), (450, "300,000 steps")):
         runs = []
         for seed in range(3):
@@ -93,9 +91,8 @@ def main():
             steps = measure(asyncrl_evaluated, seed, score)
             runs.append((time.time() - launched, steps))
         seconds, steps = map(median, zip(*runs, strict=True))
-        print(
-            f"flaky CartPole evaluates at {score}: {seconds:.1f} s from launch to exit, {steps:,.0f} steps; target {target}"
-        )
+        print(f"flaky CartPole evaluates at {score}; target {target}")
+        print(f"  {seconds:.1f} s from launch to exit, and {steps:,.0f} steps")
 
 
 if __name__ == "__main__":

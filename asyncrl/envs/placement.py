@@ -1,0 +1,73 @@
+"""Which host each instance lives in."""
+
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from asyncrl.config import Config
+from asyncrl.envs.hosts.host import Host
+from asyncrl.envs.layout import Layout
+from asyncrl.envs.members import Member
+from asyncrl.episodes.chunks import Array
+
+_GATHER_S = 1.0
+_SCOUTS = 2
+
+
+class Placement:
+    """Begins with one instance, the scout, which gives the spec, and whose timing gives the layout."""
+
+    def __init__(
+        self, config: Config, members: Sequence[Member], new_host: Callable[[int, Array], Host]
+    ) -> None:
+        """`new_host` takes the host's number, and its view of `idle`."""
+        self.hosts: list[Host] = []
+        self.numbers = np.zeros(len(members), np.intp)
+        """Each member's place in `hosts`."""
+        self.idle = np.ones(len(members), bool)
+        """For each host, whether it has no request."""
+        self.layout: Layout | None = Layout(config)
+        """None once every member has its host."""
+        self.awaited: set[Member] = set()
+        """Those still being built for the first time. The scout waits a moment, so that all start level."""
+        self._members, self._new_host = members, new_host
+        self._awaited_until = 0.0
+        self._assign(members[0], None)
+
+    def replace_scout(self, scout: Member) -> None:
+        """The first env may be the only broken one, so another gets its turn before all are built."""
+        if self.layout is None or scout.host is None:
+            return
+        if scout.index + 1 < min(_SCOUTS, len(self._members)):
+            self._assign(self._members[scout.index + 1], 0)
+            scout.host.members.remove(scout.index)
+            scout.host = None
+        else:
+            self.layout.give_up_timing()
+
+    def spread(self, mode: str, width: int) -> None:
+        """Give every member its host, if the layout is known by now."""
+        per_host = self.layout and self.layout.per_host(mode, len(self._members), width, self.hosts[0])
+        if not per_host:
+            return
+        self.layout, self._awaited_until = None, time.monotonic() + _GATHER_S
+        for member in self._members:
+            if member.host is None:
+                self._assign(member, len(self.hosts) - 1 if len(self.hosts[-1].members) < per_host else None)
+                if not member.backoff.failures:
+                    self.awaited.add(member)
+
+    def lose_patience(self) -> bool:
+        """Stop waiting for the members that are slow to be built, if it is time to. Return whether it was."""
+        if overdue := bool(self.awaited) and time.monotonic() > self._awaited_until:
+            self.awaited.clear()
+        return overdue
+
+    def _assign(self, member: Member, number: int | None) -> None:
+        """To a new host, if no `number` is given."""
+        if number is None:
+            number = len(self.hosts)
+            self.hosts.append(self._new_host(number, self.idle[number : number + 1]))
+        member.host, self.numbers[member.index] = self.hosts[number], number
+        member.host.members.append(member.index)

@@ -1,0 +1,36 @@
+"""How far a run has come, over all of its launches."""
+
+import math
+
+from asyncrl.actors.stopwatch import Stopwatch
+from asyncrl.config import Config
+from asyncrl.runs.checkpoints import Stored
+from asyncrl.seeding import Stream, derive_seed
+
+
+class Odometer:
+    def __init__(self, config: Config, resumed: Stored | None) -> None:
+        self.clock = Stopwatch()
+        """The time spent training in this launch."""
+        self.resumes = resumed.resumes + 1 if resumed else 0
+        self.seed = derive_seed(config.seed, Stream.RESUME, self.resumes) if resumed else config.seed
+        """The root of this launch's envs and actions, so that they repeat none from before."""
+        self.earlier_steps = resumed.env_steps if resumed else 0
+        self.earlier_updates = resumed.updates if resumed else 0
+        self._earlier_s = resumed.seconds if resumed else 0.0
+        self._budget, self._batch_steps = config.stop.env_steps, config.algorithm.batch_steps
+
+    @property
+    def seconds(self) -> float:
+        return self._earlier_s + self.clock.seconds
+
+    @property
+    def updates_to_do(self) -> int | None:
+        """In this launch, if `stop.env_steps` is set."""
+        if self._budget is None:
+            return None
+        return max(0, math.ceil((self._budget - self.earlier_steps) / self._batch_steps))
+
+    def steps_at(self, version: int) -> int:
+        """The run's env steps as of these weights."""
+        return self.earlier_steps + (version - self.earlier_updates) * self._batch_steps
