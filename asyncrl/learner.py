@@ -10,7 +10,7 @@ from msgspec import Struct
 from asyncrl.actors.channel import Channel
 from asyncrl.actors.thread import WorkerThread
 from asyncrl.algorithms.batch import Batch
-from asyncrl.algorithms.devices import claim_thread
+from asyncrl.algorithms.devices import claim_thread, repeatable
 from asyncrl.algorithms.ppo import PPO
 from asyncrl.config import Config
 from asyncrl.envs.spaces import EnvSpec
@@ -66,6 +66,7 @@ class Learner:
         self.policy_lag, self.late_steps = 0.0, 0
         self._settings, self._device, self._thread, self._warn = config.algorithm, device, thread, warn
         self._to_learner = Pipeline([ClipRewards()] if config.algorithm.clip_rewards else [])
+        self._deterministic = config.deterministic
         self._fruitless_updates = 0
 
     async def next_batch(self, queue: Channel[bytes]) -> list[Chunks]:
@@ -96,7 +97,8 @@ class Learner:
         self.late_steps += int((lags > self._settings.max_policy_lag).sum())
 
         batch = Batch.from_chunks(chunks, self._to_learner, self._device)
-        metrics = self.algorithm.update(batch, self.state.env_steps)
+        with repeatable(self._device, self._deterministic):
+            metrics = self.algorithm.update(batch, self.state.env_steps)
         self.policy.learn(chunks)
         self.policy.version += 1
 

@@ -87,6 +87,8 @@ async def test_a_curriculum_reaches_live_envs_and_survives_restarts_and_resumes(
         assert {level for _, level in await trainer.call_envs("raise_level", by=1, keep=True)} == {6}
         with pytest.raises(asyncrl.EnvError, match="no attribute 'levle'"):
             await trainer.set_env_value("levle", 1)
+        with anyio.move_on_after(0):
+            await trainer.set_env_value("levle", 1)
         life = max(levels())[0] + 2
         await trainer.resume()
         await until(lambda: (life, 6) in levels())
@@ -170,6 +172,17 @@ async def test_a_guest_leaves_global_state_alone_and_runs_twice_at_once():
     summaries = await asyncio.gather(*map(asyncrl.train, configs))
     assert [summary.updates for summary in summaries] == [4, 4]
     assert state() == before
+
+
+async def test_the_hosts_default_dtype_does_not_matter():
+    torch.set_default_dtype(torch.float64)
+    try:
+        spaces = toys.spaces
+        both = spaces.Tuple([spaces.Discrete(2), spaces.Box(0, 1, (1, 5, 5))])
+        config = small(toys.Sampled, env_config={"observation_space": both, "action_space": both})
+        assert (await asyncrl.train(config)).updates == 4
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 async def test_training_off_the_main_thread():

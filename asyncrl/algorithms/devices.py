@@ -2,7 +2,9 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,27 +37,41 @@ def claim_thread(device: torch.device, threads: int) -> None:
         torch.cuda.set_stream(torch.cuda.Stream(device))  # type: ignore[no-untyped-call]
 
 
-class _Borrowed(threading.local):
-    users = 0
-    threads = 1
+@dataclass
+class _Loan:
+    """The process's own number of torch threads, and the runs that have borrowed it, by thread."""
+
+    threads: int = 1
+    borrowers: list[int] = field(default_factory=list)
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
 
-_borrowed = _Borrowed()
+_loan = _Loan()
 
 
 @contextmanager
 def single_threaded() -> Iterator[None]:
-    """Keep torch to one thread on the event loop, and put the setting back once the last run is over.
+    """Keep torch to one thread on the event loop, and put the setting back once its last run is over.
 
     Beside busy env hosts, a second thread halves the speed of a small net.
     """
-    if not _borrowed.users:
-        _borrowed.threads = torch.get_num_threads()
+    with _loan.lock:
+        threads = torch.get_num_threads()
+        if not _loan.borrowers:
+            _loan.threads = threads
+        _loan.borrowers.append(threading.get_ident())
         torch.set_num_threads(1)
-    _borrowed.users += 1
     try:
         yield
     finally:
-        _borrowed.users -= 1
-        if not _borrowed.users:
-            torch.set_num_threads(_borrowed.threads)
+        with _loan.lock:
+            _loan.borrowers.remove(threading.get_ident())
+            if threading.get_ident() not in _loan.borrowers:
+                torch.set_num_threads(_loan.threads)
+
+
+def repeatable(device: torch.device, wanted: bool) -> AbstractContextManager[Any]:
+    """Keep cuDNN to the convolutions that give the same bits each time."""
+    if wanted and device.type == "cuda":
+        return torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True)
+    return nullcontext()

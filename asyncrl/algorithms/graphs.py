@@ -30,7 +30,8 @@ class GradientStep:
     def __init__(self, step: Callable[[Tensors], Tensors], device: torch.device, warn: Callable[[str], None]):
         self.capture = device.type == "cuda"
         self._step, self._warn = step, warn
-        self._stream = torch.cuda.Stream(device) if self.capture else None  # type: ignore[no-untyped-call]
+        # Streams come from a small pool for each priority. This one must never be a runner's too.
+        self._stream = torch.cuda.Stream(device, priority=-1) if self.capture else None  # type: ignore[no-untyped-call]
         self._calls: Counter[Hashable] = Counter()
         self._graphs: dict[Hashable, _Graph] = {}
 

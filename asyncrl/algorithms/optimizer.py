@@ -53,7 +53,7 @@ class Optimizer:
             fused=True,
             capturable=self._weights.is_cuda,
             grad_scale=scale,
-            found_inf=(scale - scale).nan_to_num_(1),
+            found_inf=(scale - scale).nan_to_num_(1),  # 0 if it is finite, else 1
             amsgrad=False,
             beta1=0.9,
             beta2=0.999,

@@ -46,9 +46,8 @@ class PPO:
             settings.learning_rate, config.stop.env_steps if settings.anneal else None
         )
         self._entropy_schedule = settings.entropy_coef
-        self._entropy_coef = torch.zeros(
-            (), device=device
-        )  # a tensor, so that a captured step sees it change
+        # A tensor, so that a captured step sees it change.
+        self._entropy_coef = torch.zeros_like(self.optimizer.learning_rate)
 
     def state(self) -> Tensors:
         """All that a checkpoint needs besides the policy: the live tensors, to copy from or into."""

@@ -25,6 +25,7 @@ from asyncrl.runners.runner import Runner
 from asyncrl.seeding import Stream
 
 _ATTEMPTS = 3
+_SETTLE_S = 1.0
 _ADVICE = (
     "Raise evaluation.timeout_s, count steps instead (evaluation.duration_unit), "
     "set max_episode_steps in evaluation.env_config, or add envs (evaluation.num_envs)."
@@ -129,6 +130,11 @@ class Evaluator:
                         self._matches += 1
                         if job.match.complete:
                             job.result.set_result(self._result(job, "complete"))
+                        else:  # it was called off, and a call that hangs must not hold up the next
+                            with anyio.move_on_after(_SETTLE_S) as settling:
+                                await runner.start_afresh()
+                            if settling.cancelled_caught:
+                                return
                 finally:
                     self._pool = None
 

@@ -15,8 +15,7 @@ from asyncrl.errors import EnvError
 from asyncrl.runners.runner import DOWN, IDLE, Runner
 from asyncrl.seeding import Stream, derive_seed
 
-_ATTEMPTS_WITH_ONE_SEED = 10
-_ATTEMPTS = 30
+_ATTEMPTS = 100
 _STEPS_HELD = 256
 _NOT_COUNTED = -1
 
@@ -27,8 +26,8 @@ class Match:
     """Episodes are numbered, and each has its seed, so the result does not depend on the slots or on luck.
 
     They are dealt out in rounds of one episode for each slot of an instance: a VectorEnv can be seeded
-    only as a whole. A round that a fault interrupts is played again, since leaving it out would favour
-    short episodes.
+    only as a whole. A round that a fault interrupts is played again with the same seed, since leaving it
+    out would favour short episodes.
     """
 
     def __init__(self, settings: Evaluation, seed: int) -> None:
@@ -128,11 +127,7 @@ class Match:
         return self._rounds_dealt - 1
 
     def _seed_of(self, round_: int) -> int:
-        """A seed that fails again and again may be the cause, so in the end it is exchanged."""
-        attempt = self._attempts[round_]
         self._attempts[round_] += 1
-        if attempt >= _ATTEMPTS:
+        if self._attempts[round_] > _ATTEMPTS:
             raise EnvError(f"faults interrupted one episode {_ATTEMPTS} times in a row")
-        return derive_seed(
-            self._seed, Stream.EVALUATION, round_, attempt if attempt >= _ATTEMPTS_WITH_ONE_SEED else 0
-        )
+        return derive_seed(self._seed, Stream.EVALUATION, round_)

@@ -29,7 +29,7 @@ class Gaussian(nn.Module):
     def __init__(self, leaf: BoxLeaf, initial_std: float) -> None:
         super().__init__()
         self.size = leaf.size
-        self.log_std = nn.Parameter(torch.full((leaf.size,), math.log(initial_std)))
+        self.log_std = nn.Parameter(torch.full((leaf.size,), math.log(initial_std), dtype=torch.float32))
 
     def mode(self, mean: Tensor) -> Tensor:
         return mean

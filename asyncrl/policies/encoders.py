@@ -40,7 +40,7 @@ class OneHot(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         hot = x.reshape(x.shape[0], len(self.offsets)).long() + self.offsets
-        return torch.zeros(x.shape[0], self.size, device=x.device).scatter_(1, hot, 1.0)
+        return torch.zeros(x.shape[0], self.size, dtype=torch.float32, device=x.device).scatter_(1, hot, 1.0)
 
 
 class Cnn(nn.Module):
@@ -61,7 +61,12 @@ class Cnn(nn.Module):
             else _SMALL_CNN
         )
         for outputs, kernel, stride, padding in plan:
-            layers.extend([Conv2d(channels, outputs, kernel, stride, padding), nn.ReLU(inplace=True)])
+            layers.extend(
+                [
+                    Conv2d(channels, outputs, kernel, stride, padding, dtype=torch.float32),
+                    nn.ReLU(inplace=True),
+                ]
+            )
             channels, sides = outputs, tuple((side + 2 * padding - kernel) // stride + 1 for side in sides)
         self.size = 512 if plan is _LARGE_CNN else 128
         self.layers = layers.extend([nn.Flatten(), Linear(channels * math.prod(sides), self.size), nn.ReLU()])

@@ -41,9 +41,8 @@ class _Standalone(nn.Module):
     def _mask_in(self, columns: Tensors) -> Tensor:
         flat = {leaf.path[1:]: columns[leaf.name].flatten(1).float() for leaf in self._mask_leaves}
         pieces = list(flat.values())
-        if (
-            sum(piece.shape[1] for piece in pieces) != self.policy.spec.mask_size
-        ):  # only some actions have one
+        only_some_actions = sum(piece.shape[1] for piece in pieces) != self.policy.spec.mask_size
+        if only_some_actions:
             ones = pieces[0][:, :1] * 0 + 1
             pieces = [
                 piece

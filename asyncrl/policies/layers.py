@@ -17,7 +17,7 @@ class Linear(nn.Linear):
     """Holds no values until `initialize` or `load_state_dict` gives it some."""
 
     def __init__(self, inputs: int, outputs: int, gain: float = HIDDEN_GAIN) -> None:
-        super().__init__(inputs, outputs)
+        super().__init__(inputs, outputs, dtype=torch.float32)
         self.gain = gain
 
     def reset_parameters(self) -> None:

@@ -36,9 +36,8 @@ class Critic(nn.Module):
     def targets(self, returns: Tensor) -> Tensor:
         """Adapt the units to these returns, and express the returns in them."""
         mean, deviation = self.returns.mean.clone(), self._deviation
-        self.returns.update(
-            returns.nan_to_num(0.0, 0.0, 0.0)
-        )  # such a batch is skipped, and must leave no NaN here
+        # A batch whose returns are not finite is skipped, and must leave no NaN here.
+        self.returns.update(returns.nan_to_num(0.0, 0.0, 0.0))
         weight, bias = self.layers.output.parameters()
         weight.mul_(deviation / self._deviation)
         bias.copy_((bias.double() * deviation + mean - self.returns.mean) / self._deviation)

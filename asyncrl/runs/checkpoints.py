@@ -31,10 +31,12 @@ class Stored(msgspec.Struct, kw_only=True):
     policy: dict[str, PackedArray]
     updates: int
     env_steps: int
-    eval_return: float | None
-    """The last complete evaluation's; in the best checkpoint, this policy's own."""
+    """The steps that the policy was trained on."""
+    eval_return: float | None = None
+    """Set in the best checkpoint."""
     optimizer: dict[str, PackedArray] = {}
-    trained_steps: int = 0
+    reported_steps: int = 0
+    """With those that were recorded, but not yet trained on, when the run stopped."""
     seconds: float = 0.0
     resumes: int = 0
     counts: Counts = msgspec.field(default_factory=Counts)
@@ -45,8 +47,8 @@ class Stored(msgspec.Struct, kw_only=True):
 class _Envelope(msgspec.Struct):
     magic: str
     version: int
-    crc32: int = 0
-    payload: memoryview = memoryview(b"")
+    crc32: int
+    payload: memoryview
 
 
 class _Damaged(FormatError):
@@ -99,7 +101,9 @@ class Checkpoints:
 
     def _write(self, path: Path, stored: Stored) -> None:
         payload = msgspec.msgpack.encode(stored)
-        envelope = _Envelope(_MAGIC, CHECKPOINT_VERSION, zlib.crc32(payload), memoryview(payload))
+        envelope = _Envelope(
+            _MAGIC, CHECKPOINT_VERSION, zlib.crc32(payload, CHECKPOINT_VERSION), memoryview(payload)
+        )
         self._folder.mkdir(exist_ok=True)
         write_atomically(path, msgspec.msgpack.encode(envelope))
 
@@ -107,10 +111,11 @@ class Checkpoints:
 def read_checkpoint(path: Path) -> Stored:
     try:
         envelope = msgspec.msgpack.decode(path.read_bytes(), type=_Envelope)
-        if envelope.magic == _MAGIC and envelope.version > CHECKPOINT_VERSION:
-            raise FormatError(f"{path} is in format {envelope.version}, which needs a newer asyncrl")
-        if envelope.magic != _MAGIC or zlib.crc32(envelope.payload) != envelope.crc32:
+        # The checksum starts from the version, so that damage is never taken for a newer format.
+        if envelope.magic != _MAGIC or zlib.crc32(envelope.payload, envelope.version) != envelope.crc32:
             raise _Damaged(f"{path} is damaged: its checksum is wrong")
+        if envelope.version > CHECKPOINT_VERSION:
+            raise FormatError(f"{path} is in format {envelope.version}, which needs a newer asyncrl")
         return msgspec.msgpack.decode(envelope.payload, type=Stored)
     except (msgspec.DecodeError, UnicodeDecodeError, OSError) as error:
         raise _Damaged(f"{path} is damaged, or not a checkpoint: {error}") from None

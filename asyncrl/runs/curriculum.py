@@ -1,5 +1,6 @@
 """Calls and values that reach the live training envs, and their replacements."""
 
+import asyncio
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import partial
@@ -19,21 +20,27 @@ class Curriculum:
         self._setup: dict[str, Errand] = {}
         self._values: dict[str, Any] = {}
         self._pools = pools
+        self._changing = asyncio.Lock()
         for roster in rosters:
             roster.setup = self._setup
 
     async def run(self, errand: Errand, *, keep_as: str | None = None) -> list[Any]:
         """Run `errand` on each live env. With `keep_as`, new envs get the last one of that name too."""
-        before = self._setup.copy()
-        if keep_as is not None:  # first, so that no env that is built meanwhile misses it
+        if keep_as is None:
+            return await self._ask(errand)
+        async with self._changing:
+            before = self._setup.copy()
             self._setup.pop(keep_as, None)
-            self._setup[keep_as] = errand
-        try:
-            return [result for pool in list(self._pools) for result in await pool.ask(errand)]
-        except Exception:
-            self._setup.clear()
-            self._setup.update(before)
-            raise
+            self._setup[keep_as] = errand  # first, so that no env that is built meanwhile misses it
+            try:
+                return await self._ask(errand)
+            except BaseException:  # cancelled too: an errand that may not work would spoil every new env
+                self._setup.clear()
+                self._setup.update(before)
+                raise
+
+    async def _ask(self, errand: Errand) -> list[Any]:
+        return [result for pool in list(self._pools) for result in await pool.ask(errand)]
 
     async def set_value(self, name: str, value: Any) -> None:
         await self.run(partial(set_attribute, name, value), keep_as=name)

@@ -27,6 +27,8 @@ class Keeper:
             capture,
             emit,
         )
+        self.problem: str | None = None
+        """Why the latest save failed, if it did."""
         self._turn = asyncio.Lock()
         self._final: Path | None = None
 
@@ -40,24 +42,31 @@ class Keeper:
         self._emit(CheckpointSaved(path=str(path), env_steps=stored.env_steps))
         return path
 
+    async def save_regularly(self) -> None:
+        """Now, and then at each interval."""
+        while True:
+            await self._try_to_save()
+            await anyio.sleep(self._settings.interval_s)
+
     async def close(self) -> None:
-        """Save for the last time."""
-        self._final = await self.save()
+        """Save for the last time. If that fails, `problem` says why."""
+        self._final = await self._try_to_save()
 
     async def save_best(self, stored: Stored) -> None:
         with anyio.CancelScope(shield=True):
             try:
-                path = await run_in_thread(self._checkpoints.save_best, stored)
+                async with self._turn:
+                    path = await run_in_thread(self._checkpoints.save_best, stored)
             except OSError as error:
                 self._emit(RunWarning(message=f"the best checkpoint could not be saved: {error}"))
             else:
                 self._emit(CheckpointSaved(path=str(path), env_steps=stored.env_steps, best=True))
 
-    async def save_regularly(self) -> None:
-        """Now, and then at each interval. A full disk may yet be cleared, so the training goes on."""
-        while True:
-            try:
-                await self.save()
-            except OSError as error:
-                self._emit(RunWarning(message=f"a checkpoint could not be saved: {error}"))
-            await anyio.sleep(self._settings.interval_s)
+    async def _try_to_save(self) -> Path | None:
+        """A full disk may yet be cleared, so it only gives a warning."""
+        try:
+            path, self.problem = await self.save(), None
+        except OSError as error:
+            path, self.problem = None, str(error)
+            self._emit(RunWarning(message=f"a checkpoint could not be saved: {error}"))
+        return path

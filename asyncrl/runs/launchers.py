@@ -9,6 +9,7 @@ from asyncrl.actors.thread import run_in_thread
 from asyncrl.config import Config
 from asyncrl.envs.hosts.launcher import Launcher
 from asyncrl.envs.source import EnvSource
+from asyncrl.errors import ConfigError
 
 
 def launcher_for(config: Config) -> Launcher:
@@ -31,7 +32,11 @@ class Launchers:
     def __init__(self, config: Config) -> None:
         self.training = self.evaluation = launcher_for(config)
         if config.evaluation.env or config.evaluation.env_config:
-            self.evaluation = launcher_for(config.for_evaluation())
+            try:
+                self.evaluation = launcher_for(config.for_evaluation())
+                self.evaluation.source.preload()  # so that a mistake shows now, not hours later
+            except ConfigError as error:
+                raise ConfigError(f"in [evaluation], {error}") from None
 
     @asynccontextmanager
     async def running(self, logs: Path) -> AsyncIterator[None]:

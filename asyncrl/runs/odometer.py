@@ -16,6 +16,8 @@ class Odometer:
         self.seed = derive_seed(config.seed, Stream.RESUME, self.resumes) if resumed else config.seed
         """The root of this launch's envs and actions, so that they repeat none from before."""
         self.earlier_steps = resumed.env_steps if resumed else 0
+        """Those trained on. Any that were still on their way to the learner are taken again."""
+        self._reported_steps = resumed.reported_steps if resumed else 0
         self.earlier_updates = resumed.updates if resumed else 0
         self._earlier_s = resumed.seconds if resumed else 0.0
         self._budget, self._batch_steps = config.stop.env_steps, config.algorithm.batch_steps
@@ -31,6 +33,6 @@ class Odometer:
             return None
         return max(0, math.ceil((self._budget - self.earlier_steps) / self._batch_steps))
 
-    def steps_at(self, version: int) -> int:
-        """The run's env steps as of these weights."""
-        return self.earlier_steps + (version - self.earlier_updates) * self._batch_steps
+    def env_steps(self, recorded: int) -> int:
+        """The count that is reported, given the steps of this launch. A resume never makes it fall."""
+        return max(self._reported_steps, self.earlier_steps + recorded)

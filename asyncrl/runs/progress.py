@@ -15,11 +15,11 @@ class Gauge:
 
     def __init__(self, crew: Crew, learner: Learner, counts: Counts, odometer: Odometer) -> None:
         self._crew, self._learner, self._counts, self._odometer = crew, learner, counts, odometer
-        self._earlier = self._previous = odometer.seconds, odometer.earlier_steps
+        self._earlier = self._previous = odometer.seconds, odometer.env_steps(0)
 
     def read(self) -> Progress:
         crew, learner, counts = self._crew, self._learner, self._counts
-        seconds, env_steps = now = self._odometer.seconds, self._odometer.earlier_steps + crew.pacer.env_steps
+        seconds, env_steps = now = self._odometer.seconds, self._odometer.env_steps(crew.pacer.env_steps)
         if seconds - self._previous[0] >= _SHORTEST_SPAN_S:  # a speed over a moment would be noise
             self._earlier, self._previous = self._previous, now
         then, steps_then = self._earlier

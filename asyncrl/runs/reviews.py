@@ -4,12 +4,19 @@ from collections.abc import Awaitable, Callable
 
 import anyio
 from anyio.abc import TaskGroup
+from msgspec import Struct
 from msgspec.structs import replace
 
 from asyncrl.config import Config
 from asyncrl.evaluation.evaluator import Evaluator
 from asyncrl.events import EvaluationResult, Event, RunWarning
 from asyncrl.policies.policy import Policy
+
+
+class _Background(Struct):
+    version: int
+    scope: anyio.CancelScope
+    done: anyio.Event
 
 
 class Reviews:
@@ -31,7 +38,7 @@ class Reviews:
             on_target,
         )
         self._reviewed: int | None = None
-        self._background: tuple[int, anyio.CancelScope, anyio.Event] | None = None
+        self._background: _Background | None = None
 
     @property
     def busy(self) -> bool:
@@ -59,24 +66,23 @@ class Reviews:
         self, group: TaskGroup, policy: Policy, env_steps: int, on_done: Callable[[EvaluationResult], None]
     ) -> None:
         """Review in the background."""
-        self._background = _, scope, done = policy.version, anyio.CancelScope(), anyio.Event()
+        self._background = background = _Background(policy.version, anyio.CancelScope(), anyio.Event())
 
         async def review() -> None:
             try:
-                with scope:
+                with background.scope:
                     on_done(await self.review(policy, env_steps))
             finally:
                 self._background = None
-                done.set()
+                background.done.set()
 
         group.start_soon(review)
 
     async def conclude(self, policy: Policy, env_steps: int) -> None:
         """Review the final weights, unless that is done. A review of older ones gives way."""
-        if self._background is not None:
-            version, scope, done = self._background
-            if version != policy.version:
-                scope.cancel()
-            await done.wait()
+        if background := self._background:
+            if background.version != policy.version:
+                background.scope.cancel()
+            await background.done.wait()
         if self._reviewed != policy.version:
             await self.review(policy, env_steps)

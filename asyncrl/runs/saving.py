@@ -33,7 +33,7 @@ def policy_from(stored: Stored) -> Policy:
 
 def learner_state_from(stored: Stored) -> LearnerState:
     weights = Weights(stored.updates, _tensors(stored.policy))
-    return LearnerState(weights, _tensors(stored.optimizer), stored.trained_steps)
+    return LearnerState(weights, _tensors(stored.optimizer), stored.env_steps)
 
 
 def store_policy(config: Config, spec: EnvSpec, weights: Weights, **fields: Any) -> Stored:
@@ -50,9 +50,7 @@ def store_policy(config: Config, spec: EnvSpec, weights: Weights, **fields: Any)
 
 def store_learner(config: Config, spec: EnvSpec, state: LearnerState, **fields: Any) -> Stored:
     optimizer = _packed(state.algorithm)
-    return store_policy(
-        config, spec, state.weights, optimizer=optimizer, trained_steps=state.env_steps, **fields
-    )
+    return store_policy(config, spec, state.weights, optimizer=optimizer, env_steps=state.env_steps, **fields)
 
 
 def _packed(tensors: Tensors) -> dict[str, PackedArray]:

@@ -14,6 +14,7 @@ from asyncrl.algorithms.devices import choose_device, single_threaded
 from asyncrl.config import Config
 from asyncrl.config.files import name_of
 from asyncrl.envs.spaces import EnvSpec
+from asyncrl.errors import AsyncRLError
 from asyncrl.evaluation.evaluator import Evaluator
 from asyncrl.evaluation.schedule import Schedule
 from asyncrl.events import EvaluationResult, Event, RunStart, RunWarning, StopReason, Summary
@@ -68,7 +69,6 @@ class Training:
         self._reviews = Reviews(
             config, evaluator, self._emit, self._save_best, partial(self.stop, "eval_return")
         )
-        self._reviews.last_return = stored.eval_return if stored else None
         self._reviews.best_return = history.best_return
 
     @property
@@ -93,6 +93,10 @@ class Training:
                 if self.stop_reason != "eval_return" and self.config.evaluation.interval_steps != 0:
                     await self._reviews.conclude(self.policy, self.snapshot_steps)
                 background.cancel_scope.cancel()
+        if self.keeper.problem is not None:
+            raise AsyncRLError(
+                f"the run's end is not saved, only its earlier checkpoints: {self.keeper.problem}"
+            )
 
     def stop(self, reason: StopReason) -> None:
         """End the learning. Anything but a stop rule also ends or skips the final evaluation."""
@@ -223,11 +227,13 @@ class Training:
 
     @property
     def _env_steps(self) -> int:
-        return self._odometer.earlier_steps + self.crew.pacer.env_steps
+        return self._odometer.env_steps(self.crew.pacer.env_steps)
 
     @property
     def snapshot_steps(self) -> int:
-        return self._odometer.steps_at(self._updates)
+        """The steps behind the newest weights."""
+        assert self._learner is not None
+        return self._learner.state.env_steps
 
     def _capture(self) -> Stored:
         assert self._learner is not None
@@ -235,9 +241,7 @@ class Training:
             self.config,
             self._learner.policy.spec,
             self._learner.state,
-            # Steps not yet trained on are taken again after a kill, but a summary has counted them.
-            env_steps=self._env_steps if self.stop_reason else self.snapshot_steps,
-            eval_return=self._reviews.last_return,
+            reported_steps=self._env_steps if self.stop_reason else 0,
             seconds=self._odometer.seconds,
             resumes=self._odometer.resumes,
             counts=replace(self._tally.counts),

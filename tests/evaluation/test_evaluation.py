@@ -70,9 +70,38 @@ async def test_an_env_that_cannot_be_evaluated_fails_the_result_and_not_the_run(
     settings = {"interval_steps": 10_000, "env_config": {"faults": [{"at_call": 2}]}, "duration": 1}
     summary = await asyncrl.train(small(toys.faulty, evaluation=settings, runners={"env_mode": "inline"}))
     [result] = logged("evaluation")
-    assert (result["status"], result["return_mean"], result["crashed_episodes"]) == ("failed", None, 30)
+    assert (result["status"], result["return_mean"], result["crashed_episodes"]) == ("failed", None, 100)
     assert (summary.stop_reason, summary.eval_return, summary.env_restarts) == ("env_steps", None, 0)
     assert all(event["in_evaluation"] for event in logged("env_fault"))
+
+
+async def test_episodes_that_cannot_be_finished_are_not_replaced_by_short_ones():
+    def env():
+        return asyncrl.inject_faults(toys.ShortOrLong(), asyncrl.Fault(at_call=50))
+
+    result = await evaluate(env, toys.Constant, runners={"env_mode": "inline"})
+    assert result.status == "failed"
+
+
+async def test_a_hang_in_an_evaluation_that_gives_way_does_not_hold_up_the_final_one(ledger):
+    settings = {
+        "interval_steps": 64,
+        "duration": 1,
+        "env_config": {"faults": [{"kind": "stall", "lives": 1}]},
+    }
+    config = small(
+        toys.faulty,
+        env_config={"ledger": ledger, "step_s": 0.005},
+        evaluation=settings,
+        stop={"env_steps": 640},
+    )
+    assert (await asyncrl.train(config)).eval_return == 3
+    assert not logged("env_fault")
+
+
+async def test_a_mistake_in_the_evaluation_env_is_found_at_the_start():
+    with pytest.raises(asyncrl.ConfigError, match=r"in \[evaluation\].*lenght"):
+        await asyncrl.train(small(toys.Constant, evaluation={"env_config": {"lenght": 3}}))
 
 
 async def test_in_turn_every_interval_is_evaluated_and_so_is_the_end():

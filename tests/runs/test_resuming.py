@@ -45,6 +45,22 @@ async def test_a_run_continues_with_another_env_count_and_new_seeds(ledger):
     assert len(checkpoints()) == 3
 
 
+async def test_steps_that_were_not_trained_on_do_not_use_up_the_budget():
+    config = small(toys.Constant, runners=INLINE, algorithm={"epochs": 300}, stop={"env_steps": 128})
+    async with asyncrl.open_trainer(config) as trainer:
+        await until(lambda: trainer._training.crew.pacer.env_steps == 128)
+    summary = await asyncrl.train(small(toys.Constant, runners=INLINE, stop={"env_steps": 128}))
+    assert (summary.env_steps, summary.updates) == (128, 2)
+
+
+async def test_a_last_save_that_fails_is_an_error():
+    with pytest.raises(asyncrl.AsyncRLError, match="end is not saved"):
+        async with asyncrl.open_trainer(small(toys.Constant, runners=INLINE, stop=FOREVER)) as trainer:
+            await next_event(trainer, "checkpoint")
+            Path("run/checkpoints").rename("elsewhere")
+            Path("run/checkpoints").touch()
+
+
 async def test_the_best_score_survives_a_resume():
     for steps, length in ((64, 9), (128, 4)):
         evaluation = {"interval_steps": 10_000, "env_config": {"length": length}}
@@ -103,7 +119,10 @@ async def test_a_damaged_checkpoint_falls_back_loudly(damage):
     ("content", "message"),
     [
         (b"junk", "no checkpoint can be loaded"),
-        (msgspec.msgpack.encode({"magic": "asyncrl checkpoint", "version": 2}), "newer"),
+        (
+            msgspec.msgpack.encode({"magic": "asyncrl checkpoint", "version": 2, "crc32": 2, "payload": b""}),
+            "newer",
+        ),
     ],
 )
 async def test_a_run_that_cannot_be_read_is_not_started_afresh(content, message):
