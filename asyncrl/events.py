@@ -101,6 +101,8 @@ class Progress(Event, tag="progress", frozen=True, kw_only=True):
     """The algorithm's figures for the last update, where None stands for NaN and Inf; and as `info/<key>`,
     the mean of each number in the final `info` of the last 20 episodes."""
     paused: bool
+    final: bool
+    """Whether the learning has stopped. A final evaluation may still follow."""
 
 
 class EnvEvent(Event, frozen=True, kw_only=True):
@@ -143,6 +145,11 @@ class EnvRestart(EnvEvent, tag="env_restart", frozen=True, kw_only=True):
 
 class EnvRetired(EnvEvent, tag="env_retired", frozen=True, kw_only=True):
     """A sub-env failed so often that the run goes on without it."""
+
+
+class EvaluationStart(Event, tag="evaluation_start", frozen=True, kw_only=True):
+    env_steps: int
+    timeout_s: float
 
 
 class EvaluationResult(Event, tag="evaluation", frozen=True, kw_only=True):

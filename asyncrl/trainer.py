@@ -15,7 +15,7 @@ from asyncrl.actors.supervisor import unwrapped_errors
 from asyncrl.actors.thread import run_in_thread
 from asyncrl.config import Config
 from asyncrl.envs.errands import call_method
-from asyncrl.errors import AsyncRLError
+from asyncrl.errors import AsyncRLError, ConfigError
 from asyncrl.events import EvaluationResult, Event, StopReason, Summary
 from asyncrl.runs.launchers import open_launcher
 from asyncrl.runs.lifecycle import Lifecycle
@@ -121,6 +121,10 @@ async def open_trainer(config: Config) -> AsyncIterator[Trainer]:
     Leaving the block stops the run, saves it, and waits until every env is closed; so does cancelling.
     An error of the run is raised by `wait`, or else on leaving, and never as an exception group.
     """
+    if not isinstance(config, Config):
+        raise ConfigError(
+            f"expected an asyncrl.Config, such as Config(env='CartPole-v1'), not {config!r:.60}"
+        )
     life, failure = Lifecycle(config), None
     async with anyio.create_task_group() as group:
         group.start_soon(life.run)

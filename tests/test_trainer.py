@@ -50,6 +50,20 @@ async def test_a_deterministic_run_gives_the_same_weights_twice(env):
     assert not states[0].equal(states[2])
 
 
+async def test_a_deterministic_run_does_not_depend_on_how_long_a_reset_takes():
+    def env(context):
+        stall = asyncrl.Fault("stall", "reset", stall_s=context["reset_s"])
+        return asyncrl.inject_faults(toys.Ledger(context), stall)
+
+    for name, reset_s in (("quick", 0), ("slow", 0.1)):
+        settings = {"algorithm": {"batch_steps": 6}, "runners": {"num_envs": 2}, "stop": {"env_steps": 24}}
+        await asyncrl.train(
+            small(env, env_config={"reset_s": reset_s}, run_dir=name, deterministic=True, **settings)
+        )
+    states = (asyncrl.load_policy(name).state_dict() for name in ("quick", "slow"))
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
 async def test_the_stop_rules():
     assert (
         await asyncrl.train(small(toys.Constant, stop={"seconds": 0.2, **FOREVER}))

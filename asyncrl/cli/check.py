@@ -4,22 +4,29 @@ import math
 from collections.abc import Iterator
 
 import anyio
+from msgspec.structs import replace
 
 from asyncrl.cli.console import printable
-from asyncrl.config import Config
+from asyncrl.config import Config, Faults
 from asyncrl.config.files import name_of
 from asyncrl.envs.preflight import Findings, examine
 from asyncrl.machine import usable_cores
 from asyncrl.runs.launchers import open_launcher
 
+_STEP_TIMEOUT_S = 15
 _SAFETY_FACTOR = 50
 _WANTED_STEPS_PER_S = 5000
 _MOST_SUGGESTED = {"process": 64, "task": 256}
 
 
 def check(config: Config) -> int:
+    if config.faults.step_timeout_s == Faults().step_timeout_s:  # somebody is waiting at the terminal
+        config = replace(config, faults=replace(config.faults, step_timeout_s=_STEP_TIMEOUT_S))
+
     async def look() -> Findings:
         async with open_launcher(config) as launcher:
+            limit_s = config.faults.step_timeout_s
+            print(f"Trying the env. A step that hangs is reported after {limit_s:g} s.", flush=True)
             return await examine(config, launcher)
 
     found = anyio.run(look, backend_options={"use_uvloop": True})

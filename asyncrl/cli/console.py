@@ -13,6 +13,7 @@ from asyncrl.events import (
     EnvFault,
     EnvRetired,
     EvaluationResult,
+    EvaluationStart,
     Event,
     Progress,
     RunEnd,
@@ -60,6 +61,7 @@ class ConsoleView:
         )
         self._task = self._bar.add_task("waiting for the first update", total=None)
         self._next_line_s = self._earlier_s = 0.0
+        self._training = False
         self._eval_return: float | None = None
         self._faults: Counter[tuple[str, str]] = Counter()
 
@@ -74,6 +76,7 @@ class ConsoleView:
     def show(self, event: Event) -> None:
         match event:
             case RunStart():
+                self._training = True
                 self._print(
                     f"Training {event.algorithm.upper()} on {event.env} ({event.device}) in {event.run_dir}"
                 )
@@ -81,9 +84,12 @@ class ConsoleView:
                 if event.env_steps:
                     self._print(f"Resuming after {event.env_steps:,} steps")
             case Progress():
+                self._training = not event.final
                 self._show_progress(event)
             case EvaluationResult():
                 self.show_evaluation(event)
+            case EvaluationStart() if not self._training:
+                self._print(f"Evaluating, for at most {event.timeout_s:g} s")
             case EnvFault():
                 self._show_fault(event)
             case EnvRetired():
@@ -127,7 +133,7 @@ class ConsoleView:
             self._bar.update(
                 self._task, description=text, total=total, completed=max(shares, default=0), refresh=True
             )
-        elif event.seconds >= self._next_line_s:
+        elif event.seconds >= self._next_line_s or event.final:
             self._next_line_s = event.seconds + _PLAIN_INTERVAL_S
             self._print(f"{event.seconds:6.0f} s  {text}")
 

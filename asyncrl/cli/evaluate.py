@@ -20,6 +20,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.evaluation.match import OnTick
 from asyncrl.events import EvaluationResult
 from asyncrl.runs.checkpoints import find_checkpoint
+from asyncrl.runs.folder import config_path
 from asyncrl.runs.launchers import open_launcher
 from asyncrl.runs.saving import policy_from
 from asyncrl.runs.standalone import evaluate_once
@@ -60,7 +61,7 @@ def _config(options: argparse.Namespace, overrides: dict[str, Any]) -> Config:
         evaluation |= {"duration": options.episodes, "duration_unit": "episodes"}
     folder = options.run_dir.parent.parent if options.run_dir.is_file() else options.run_dir
     config = load_config(
-        folder / "config.toml", **merge({"device": "auto", "evaluation": evaluation}, overrides)
+        config_path(folder), **merge({"device": "auto", "evaluation": evaluation}, overrides)
     )
     used = config.for_evaluation()
     for key in ("env", "env_config"):

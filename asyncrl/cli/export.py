@@ -1,6 +1,8 @@
 """`asyncrl export`."""
 
 import argparse
+import logging
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,11 @@ def export(options: argparse.Namespace) -> int:
     output: Path = options.output or folder / f"policy.{kind}"
     if not output.parent.is_dir() or output.is_dir():
         raise ConfigError(f"--output {output}: expected a file, in a folder that exists")
+    if kind == "pt2" and output.suffix != ".pt2":
+        raise ConfigError(f"--output {output}: expected a name that ends in .pt2, or in .onnx")
+    # torch's ONNX exporter is talkative about matters of its own.
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    warnings.simplefilter("ignore", FutureWarning)
     write_atomically(output, export_policy(policy_from(stored), kind))
     print(output)
     return 0

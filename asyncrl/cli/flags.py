@@ -99,6 +99,8 @@ def _value(key: str, values: list[str]) -> Any:
         return text
     elif not values or text.lower() in ("true", "false"):
         return text.lower() != "false"
+    elif text in ("None", "null"):
+        return None
     with suppress(tomllib.TOMLDecodeError):
         return tomllib.loads(f"value = {text}")["value"]
     with suppress(ValueError):

@@ -48,4 +48,7 @@ class _Command:
                 if self._status:
                     os._exit(_SIGNAL_STATUS + number)
                 self._status = _SIGNAL_STATUS + number
-                starting.cancel() if self._trainer is None else self._trainer.stop("signal")
+                if self._trainer is None:
+                    starting.cancel()
+                else:
+                    self._trainer.stop("signal")

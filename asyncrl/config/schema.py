@@ -22,7 +22,7 @@ Schedule = Fraction | Annotated[tuple[tuple[Natural, Fraction], ...], Meta(min_l
 
 
 class PPO(Section, frozen=True, kw_only=True):
-    """Proximal policy optimisation. A schedule is a number or [[env_steps, value], ...], joined by lines."""
+    """Proximal policy optimisation. A schedule is a number, or [[env_steps, value], ...] to interpolate."""
 
     path = "algorithm"
     name: ClassVar[str] = "ppo"
@@ -87,7 +87,7 @@ class Model(Section, frozen=True, kw_only=True):
     activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"
     """The activation of the MLPs."""
     initial_std: Annotated[float, Meta(gt=0, le=1000)] = 0.5
-    """The deviation of continuous actions at the start, where the bounds are 1 from the centre."""
+    """The deviation of continuous actions at the start, in units of half their range."""
     normalize_observations: bool = True
     """Scale Box observations by their running mean and deviation. Images are scaled by their bounds."""
 
@@ -155,7 +155,7 @@ class Evaluation(Section, frozen=True, kw_only=True):
     path = "evaluation"
 
     interval_steps: Natural | None = None
-    """Env steps between evaluations; 0 switches them off. Default: as often as 5% of the time allows."""
+    """Env steps between evaluations; 0 switches them off. Default: paced to take 5% of the time."""
     num_envs: Annotated[int, Meta(ge=1, le=65536)] | None = None
     """Sub-envs for evaluation. Default: one for each episode, up to runners.num_envs; 1 if counting steps."""
     duration: Count = 10

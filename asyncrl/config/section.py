@@ -19,6 +19,8 @@ EnvName = str | Callable[..., Any]
 class _ChecksKeys(msgspec.StructMeta):
     def __call__(cls, *args: Any, **values: Any) -> Any:
         section: Any = cls
+        if args:
+            raise ConfigError(f"{cls.__name__} takes only keywords, as in {section.__struct_fields__[0]}=...")
         for key in values.keys() - section.__struct_fields__:
             raise ConfigError(_unknown_key(section, key))
         for field in settings(section):

@@ -18,7 +18,7 @@ from asyncrl.events import FaultPhase
 
 # Commands. 0 is none.
 STEP, RESET = 1, 2
-# Outcomes. 0 is none. Each command gives one observation.
+# Outcomes. 0 is none. Each command gives one observation. From TERMINATED up, the episode has ended.
 STARTED, STEPPED, TERMINATED, TRUNCATED = 1, 2, 3, 4
 
 PHASES: tuple[FaultPhase, ...] = get_args(FaultPhase)
@@ -60,8 +60,7 @@ class SharedMemory:
     def board(self, spec: EnvSpec) -> Board:
         """The board, laid out on first use: its shape is known only once an env has been built."""
         if self._board is None:
-            # A VectorEnv may be wider than num_envs, and the first to be built may be the second instance.
-            self._board = Board(self.descriptors[1], spec, max(self.num_envs, 2 * spec.width))
+            self._board = Board(self.descriptors[1], spec, max(self.num_envs, spec.width))
         return self._board
 
     def close(self) -> None:

@@ -51,6 +51,7 @@ class Fleet:
         self.memory = SharedMemory(len(roster))
         self.members = [Member(i, has_worked=roster[i].recreated_worker) for i in range(len(roster))]
         self.closing = False
+        self._by_index = list(self.members)  # `members` loses those that wide VectorEnvs leave no room for
         self._faults, self._roster, self._launcher, self._emit = config.faults, roster, launcher, emit
         self._connect = partial(launcher.connect, self.memory, group=group)
         self._down = set(self.members)
@@ -76,14 +77,14 @@ class Fleet:
 
     def fail(self, failure: Failed, *, slot: int | None = None, exit_code: int | None = None) -> None:
         """Report one fault, and replace the instance that it came from."""
-        member = self.members[failure.index]
+        member = self._by_index[failure.index]
         fault = self._incident(member, failure, slot, exit_code)
         self._emit(fault)
         if self.closing:
             return
         if not self._faults.restart_envs:
-            self._give_up(incidents.fatal("faults.restart_envs is false", fault))
-        if failure.phase == "close" and member.state is not State.UP:
+            self._give_up(incidents.fatal(None, fault))
+        if not _is_blamed(member, failure):
             return  # it is being replaced already
         self._take_down(member, End.TIMED_OUT if failure.kind == "timeout" else End.CRASHED)
         member.after_fault = True
@@ -92,8 +93,9 @@ class Fleet:
         self._advance()
 
     def recycle(self, index: int) -> None:
-        self._take_down(self.members[index], End.ABANDONED)
-        self._advance()
+        if self.members[index].state is State.UP:
+            self._take_down(self.members[index], End.ABANDONED, planned=True)
+            self._advance()
 
     async def ask(self, errand: Errand) -> list[Any]:
         """Run `errand` on each instance that exists, between its steps. Raises `EnvError` if it raises."""
@@ -119,18 +121,20 @@ class Fleet:
             match report:
                 case Done() if self.placement.layout and host.last_tick:
                     self.placement.layout.observe(host.last_tick)
-                case Created(index, spec) if not self.closing and self.members[index].state is State.BUILDING:
-                    self._on_created(self.members[index], spec)
+                case Created(index, spec) if (
+                    not self.closing and self._by_index[index].state is State.BUILDING
+                ):
+                    self._on_created(self._by_index[index], spec)
                 case Failed():
                     self.fail(report)
                 case Refused(index, message):
-                    self._on_refused(self.members[index], message)
+                    self._on_refused(self._by_index[index], message)
                 case Misplaced(index, is_async) if self.spec is None:
                     self._launcher.correct_mode(is_async=is_async)
-                    self._take_down(self.members[index], End.ABANDONED, renew=False)
+                    self._take_down(self._by_index[index], End.ABANDONED, renew=False)
                 case Misplaced(index):
                     self._on_refused(
-                        self.members[index], "the factory builds both async envs and ordinary ones"
+                        self._by_index[index], "the factory builds both async envs and ordinary ones"
                     )
                 case Ending():
                     self._on_ending(host, report)
@@ -141,8 +145,13 @@ class Fleet:
     def _on_created(self, member: Member, spec: EnvSpec | None) -> None:
         if spec is not None:
             self.spec, self.trail = spec, Trail(spec, self.memory.board(spec))
-            del self.members[max(len(self.members) // spec.width, member.index + 1) :]
+            del self.members[max(1, len(self.members) // spec.width) :]
+            if surplus := member not in self.members:
+                self._take_down(member, End.ABANDONED)
+                self.placement.make_scout(self.members[0], in_place_of=member)
             self._down &= set(self.members)
+            if surplus:
+                return
         member.state = State.UP
         self.placement.awaited.discard(member)
         self.notices.append(Notice(self._slots(member), None))
@@ -160,9 +169,8 @@ class Fleet:
         if ending.orderly or (self.closing and ending.call.phase != "close" and ending.timed_out):
             return
         failure = incidents.failure_from(ending, self._faults, at_shutdown=self.closing)
-        # An instance that died in closing is being replaced already, like any sibling.
-        culprit = None if failure.phase == "close" else failure.index
-        siblings = (self.members[index] for index in host.members if index != culprit)
+        culprit = failure.index if _is_blamed(self._by_index[failure.index], failure) else None
+        siblings = (self._by_index[index] for index in host.members if index != culprit)
         for sibling in siblings:
             if sibling.state in (State.UP, State.BUILDING):
                 sibling.after_fault |= sibling.state is State.UP
@@ -185,9 +193,9 @@ class Fleet:
             **details,
         )
 
-    def _take_down(self, member: Member, end: End, *, renew: bool = True) -> None:
+    def _take_down(self, member: Member, end: End, *, renew: bool = True, planned: bool = False) -> None:
         if member.state is State.UP:
-            self.notices.append(Notice(self._slots(member), end))
+            self.notices.append(Notice(self._slots(member), end, planned))
         if renew:
             self._roster.renew(member.index)
         member.state = State.DOWN
@@ -196,17 +204,18 @@ class Fleet:
         host = member.host
         if host is not None and host.connection is not None and host.accepting:
             # A host of its own goes too, and with it whatever the env leaked or left running.
-            host.quit() if len(host.members) == 1 else host.request(Close(member.index))
+            if len(host.members) == 1:
+                host.quit()
+            else:
+                host.request(Close(member.index))
 
     def _judge(self, member: Member, fault: EnvFault) -> None:
         """Decide whether this member, and the run, can go on after a failure."""
         if member.state is State.RETIRED:
             self._down.discard(member)
             self._emit(EnvRetired(**incidents.who(self._roster[member.index])))
-        if member.never_starts or member.state is State.RETIRED:
-            self.placement.replace_scout(member)
-        last_scout_failed = self.spec is None and member.host is not None and member.never_starts
-        if last_scout_failed or all(m.never_starts for m in self.members):
+        scouts_left = self.placement.replace_scout(member, has_spec=self.spec is not None)
+        if not scouts_left or all(m.never_starts and not self._steps_of(m) for m in self.members):
             self._give_up(incidents.fatal("no env has completed a step", fault))
         elif all(m.state is State.RETIRED for m in self.members):
             self._give_up(incidents.fatal("every env has been retired", fault))
@@ -246,3 +255,8 @@ class Fleet:
     def _give_up(self, error: Exception) -> None:
         self.error = self.error or error
         self.wake.set()
+
+
+def _is_blamed(member: Member, failure: Failed) -> bool:
+    """Whether the failure is the current instance's, rather than of one that has been given up already."""
+    return member.state is (State.BUILDING if failure.phase == "create" else State.UP)

@@ -37,12 +37,14 @@ def failure_from(ending: Ending, faults: Faults, *, at_shutdown: bool) -> Failed
     return Failed(index, "crash", phase, f"the host process {cause}", ending.stack)
 
 
-def fatal(reason: str, fault: EnvFault) -> EnvError:
+def fatal(reason: str | None, fault: EnvFault) -> EnvError:
     """An error that ends the run, with all that is known about the last fault."""
     parts = [
-        f"{reason}: env {fault.env_index} failed in {fault.phase}: {fault.message}",
+        f"env {fault.env_index} failed in {fault.phase}: {fault.message}",
         fault.traceback.rstrip(),
     ]
+    if reason is not None:
+        parts[0] = f"{reason}: {parts[0]}"
     if fault.output:
         parts.append(f"Its last output:\n{fault.output.rstrip()}")
     return EnvError("\n\n".join(filter(None, parts)))

@@ -60,3 +60,5 @@ class Notice(Struct):
     slots: slice
     end: End | None
     """None: a new instance is ready for its reset."""
+    planned: bool = False
+    """Whether it was recycled, which is no fault."""

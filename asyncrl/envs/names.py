@@ -15,7 +15,8 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
 
-from asyncrl.errors import ConfigError
+from asyncrl.envs.tracebacks import describe_error
+from asyncrl.errors import ConfigError, EnvError
 
 _ATARI_ID = re.compile(r"ALE/.*|[A-Za-z]+-v[04]")
 
@@ -26,8 +27,15 @@ def resolve(name: str) -> Registration | Callable[..., Any]:
     if not location:
         if name.endswith(".py"):
             raise ConfigError(f"env {name!r} names only a file: add the factory, as in '{name}:make_env'")
+        if name.endswith(".toml"):
+            raise ConfigError(f"env {name!r} looks like a config file: use --config {name}")
         return _registration(item)
-    module = _load_file(location) if location.endswith(".py") else _import(location)
+    try:
+        module = _load_file(location) if location.endswith(".py") else _import(location)
+    except ConfigError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise EnvError(f"importing {location} failed:\n\n{describe_error(error)[1].rstrip()}") from error
     try:
         factory: Any = reduce(getattr, item.split("."), module)
     except AttributeError:
@@ -51,7 +59,8 @@ def _registration(env_id: str) -> Registration:
         return found
     if env_id.startswith("ALE/") and "ale_py" not in sys.modules:
         raise ConfigError(f"env {env_id!r} needs the Atari extra: pip install ale-py")
-    raise ConfigError(f"unknown env {env_id!r}{_suggest(env_id, list(gymnasium.registry))}")
+    forms = ": name your own as module:Id-v0, module:factory or file.py:factory"
+    raise ConfigError(f"unknown env {env_id!r}{_suggest(env_id, list(gymnasium.registry)) or forms}")
 
 
 def _find_id(env_id: str) -> Registration | None:
@@ -72,7 +81,7 @@ def _suggest(name: str, known: list[str]) -> str:
 
 
 def _import(name: str) -> ModuleType:
-    """An error inside the user's module keeps its traceback. Only a missing module is a bad name."""
+    """Only a missing module is a bad name. An error inside the user's module passes through."""
     if not all(name.split(".")):
         raise ConfigError(f"{name!r} is not the name of a module")
     try:

@@ -8,11 +8,11 @@ import numpy as np
 from asyncrl.config import Config
 from asyncrl.envs.hosts.host import Host
 from asyncrl.envs.layout import Layout
-from asyncrl.envs.members import Member
+from asyncrl.envs.members import FIRST_ATTEMPTS, Member, State
 from asyncrl.episodes.chunks import Array
 
 _GATHER_S = 1.0
-_SCOUTS = 2
+_SCOUTING_S = 3.0
 
 
 class Placement:
@@ -35,16 +35,37 @@ class Placement:
         self._awaited_until = 0.0
         self._assign(members[0], None)
 
-    def replace_scout(self, scout: Member) -> None:
-        """The first env may be the only broken one, so another gets its turn before all are built."""
+    def replace_scout(self, scout: Member, *, has_spec: bool) -> bool:
+        """After a failure. It may be the only broken env, so others get their turns. False if none is left.
+
+        With the spec known, all can be built at once, so only one other is tried for its timing.
+        """
         if self.layout is None or scout.host is None:
-            return
-        if scout.index + 1 < min(_SCOUTS, len(self._members)):
-            self._assign(self._members[scout.index + 1], 0)
-            scout.host.members.remove(scout.index)
-            scout.host = None
-        else:
-            self.layout.give_up_timing()
+            return True
+        if has_spec or scout.index == 0:
+            if scout.backoff.failures < FIRST_ATTEMPTS and scout.state is not State.RETIRED:
+                return True
+            if has_spec and (scout.index > 0 or len(self._members) == 1):
+                self.layout.give_up_timing()
+                return True
+        # Only a runner whose envs have worked goes round again: that is an outage, and not a bug.
+        others = [
+            *self._members[scout.index + 1 :],
+            *(m for m in self._members[: scout.index + 1] if m.has_worked),
+        ]
+        others = [member for member in others if member.state is not State.RETIRED]
+        out_of_time = (
+            scout.index > 0 and not scout.has_worked and self._members[0].backoff.failing_s > _SCOUTING_S
+        )
+        if not others or out_of_time:
+            return False
+        self.make_scout(others[0], in_place_of=scout)
+        return True
+
+    def make_scout(self, member: Member, *, in_place_of: Member) -> None:
+        self.hosts[0].members.remove(in_place_of.index)
+        in_place_of.host = None
+        self._assign(member, 0)
 
     def spread(self, mode: str, width: int) -> None:
         """Give every member its host, if the layout is known by now."""

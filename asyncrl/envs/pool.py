@@ -20,7 +20,7 @@ from asyncrl.envs.members import Notice, State
 from asyncrl.envs.messages import Done, Failed, Tick
 from asyncrl.envs.roster import Roster
 from asyncrl.episodes.chunks import Array, Columns, take
-from asyncrl.events import Event, RunWarning
+from asyncrl.events import Event, FaultPhase, RunWarning
 
 _BURSTS, _SMALLEST_BURST = 16, 16
 _INSPECT_S = 0.05
@@ -61,10 +61,10 @@ class EnvPool:
         self._check = ValueCheck(self.spec)
         self._member_of = np.arange(self.size) // self.spec.width
         self._queued = np.zeros(self.size, np.uint8)
-        self._recycle_after = recycle_episodes and recycle_episodes * self.spec.width
+        self._recycle_after = recycle_episodes
         self._burst, self._next_in_turn = max(_SMALLEST_BURST, self.size // _BURSTS), 0
         self._staggering = False
-        self._resets = np.zeros(len(fleet.members), np.int64)
+        self._resets = np.zeros(self.size, np.int64)
 
     @property
     def healthy(self) -> int:
@@ -102,9 +102,9 @@ class EnvPool:
         self._queued[slots], self._board.seeds[slots] = RESET, seeds
         self._trail.note_reset(slots)
         if self._recycle_after:
-            np.add.at(self._resets, self._member_of[slots], 1)
-            for index in np.flatnonzero(self._resets > self._recycle_after).tolist():
-                self._resets[index] = 0
+            self._resets[slots] += 1
+            worn = (self._resets > self._recycle_after).reshape(-1, self.spec.width).all(1)
+            for index in np.flatnonzero(worn).tolist():
                 self._fleet.recycle(index)
 
     def step(self, slots: Array, actions: Columns) -> None:
@@ -157,7 +157,7 @@ class EnvPool:
             raise fleet.error
         notices, fleet.notices = fleet.notices, []
         for notice in notices:
-            self._queued[notice.slots] = 0
+            self._queued[notice.slots] = self._resets[notice.slots] = 0
         return results, notices
 
     def _next_burst(self, slots: Array) -> Array:
@@ -176,16 +176,10 @@ class EnvPool:
         problems = self._check.problems(results.observations, results.rewards, results.masks, live)
         if not problems:
             return results
-        gone = {notice.slots.start for notice in self._fleet.notices}
-        for row, problem in problems.items():
-            slot = int(results.slots[row])
-            index = slot // self.spec.width
-            if index * self.spec.width not in gone:
-                gone.add(index * self.spec.width)
-                failure = Failed(
-                    index, "bad_data", "reset" if results.outcomes[row] == STARTED else "step", problem
-                )
-                self._fleet.fail(failure, slot=slot)
+        # One fault for each instance, however many rows of a VectorEnv are bad.
+        for index, row in {results.slots.item(row) // self.spec.width: row for row in problems}.items():
+            phase: FaultPhase = "reset" if results.outcomes[row] == STARTED else "step"
+            self._fleet.fail(Failed(index, "bad_data", phase, problems[row]), slot=results.slots.item(row))
         return results.take(np.delete(np.arange(len(live)), list(problems)))
 
 

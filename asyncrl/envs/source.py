@@ -16,7 +16,8 @@ from asyncrl.envs.protocol import is_async_env
 from asyncrl.errors import ConfigError
 
 _CONTEXT_NAMES = {"config", "env_config", "ctx", "context"}
-_MAKE_ARGUMENTS = {"max_episode_steps", "disable_env_checker"}
+_LIMIT = "max_episode_steps"
+_MAKE_ARGUMENTS = {_LIMIT, "disable_env_checker"}
 
 
 class EnvSource:
@@ -77,9 +78,17 @@ class EnvSource:
     def _factory_builder(self, factory: Callable[..., Any]) -> Callable[[EnvContext], Any]:
         if parameter := _context_parameter(factory):
             by_name = parameter.kind is parameter.KEYWORD_ONLY
-            return (lambda context: factory(**{parameter.name: context})) if by_name else factory
-        self._check_keywords(factory, set(self.env_config))
-        return lambda context: factory(**context)
+            return lambda context: _limited(
+                factory(**{parameter.name: context}) if by_name else factory(context), context
+            )
+        keywords, parameters = set(self.env_config), inspect.signature(factory).parameters.values()
+        if any(p.name == _LIMIT or p.kind is p.VAR_KEYWORD for p in parameters):
+            self._check_keywords(factory, keywords)
+            return lambda context: factory(**context)
+        self._check_keywords(factory, keywords - {_LIMIT})
+        return lambda context: _limited(
+            factory(**{key: context[key] for key in keywords - {_LIMIT}}), context
+        )
 
     def _atari_builder(self, registration: Registration) -> Callable[[EnvContext], Any]:
         from ale_py.vector_env import AtariVectorEnv  # an extra
@@ -96,9 +105,11 @@ class EnvSource:
             signature.bind(**dict.fromkeys(keywords))
         except TypeError as error:
             takes = ", ".join(signature.parameters) or "no arguments"
-            raise ConfigError(
-                f"env_config does not suit {name_of(self.env)}, which takes {takes}: {error}"
-            ) from None
+            problem = f"env_config does not suit {name_of(self.env)}, which takes {takes}: {error}"
+            hint = ". To get all of env_config as one dict, name the parameter config" * (
+                "missing" in str(error)
+            )
+            raise ConfigError(problem + hint) from None
 
 
 def _context_parameter(factory: Callable[..., Any]) -> inspect.Parameter | None:
@@ -106,6 +117,13 @@ def _context_parameter(factory: Callable[..., Any]) -> inspect.Parameter | None:
     if first is None or first.kind in (first.VAR_POSITIONAL, first.VAR_KEYWORD):
         return None
     return first if first.name in _CONTEXT_NAMES or "EnvContext" in str(first.annotation) else None
+
+
+def _limited(env: Any, context: EnvContext) -> Any:
+    """`max_episode_steps` works for a factory's env as it does for an id's."""
+    if context.get(_LIMIT) and isinstance(env, gymnasium.Env) and not is_async_env(env):
+        return gymnasium.wrappers.TimeLimit(env, context[_LIMIT])
+    return env
 
 
 def _make(registration: Registration, keywords: Mapping[str, Any]) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from asyncrl.errors import ConfigError
 
@@ -25,6 +26,10 @@ class _Leaf(Struct, frozen=True, tag=True):
     @property
     def size(self) -> int:
         return int(np.prod(self.shape))
+
+    def __str__(self) -> str:
+        limits = "".join(f", {key} {value!r:.60}" for key, value in list(asdict(self).items())[4:] if value)
+        return f"{self.name} of shape {self.shape} and dtype {self.dtype}{limits}"
 
     def pick(self, value: Any) -> Any:
         """This leaf's part of a nested value."""
@@ -97,7 +102,10 @@ class EnvSpec(Struct, frozen=True):
         """Say how `other` is unlike this, if it is."""
         if other == self:
             return None
-        ours, theirs = ((*spec.observation.leaves, *spec.action.leaves, spec.width) for spec in (self, other))
+        ours, theirs = (
+            (*spec.observation.leaves, *spec.action.leaves, f"{spec.width} sub-envs")
+            for spec in (self, other)
+        )
         expected, found = next(((a, b) for a, b in zip(ours, theirs, strict=False) if a != b), (self, other))
         return f"expected {expected}, found {found}"
 

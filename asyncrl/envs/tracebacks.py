@@ -37,6 +37,10 @@ def sendable(text: str, limit: int = _LONGEST_MESSAGE) -> str:
 
 def _format(error: BaseException) -> str:
     details = TracebackException.from_exception(error)
-    while len(details.stack) > 1 and Path(details.stack[0].filename).parent == _OWN_FOLDER:
+    while len(details.stack) > 1 and _is_plumbing(details.stack[0].filename):
         del details.stack[0]
     return sendable("".join(details.format()), _LONGEST_TRACEBACK)
+
+
+def _is_plumbing(filename: str) -> bool:
+    return Path(filename).parent == _OWN_FOLDER or "importlib" in filename

@@ -65,7 +65,7 @@ class VectorInstance(Instance):
         if not commands.all():
             return NOTHING_TO_DO
         commands[:], self._record = 0, self._record_step
-        self._begin(IN_RESET if resetting.any() else IN_STEP)
+        self._begin(IN_RESET if resetting.all() else IN_STEP)
         actions = {name: column[self._rows].copy() for name, column in self._board.actions.items()}
         return self.env.step(self._spec.action.nest(actions))
 

@@ -135,7 +135,10 @@ class Worker:
             self._begin(index, IN_CLOSE)
             try:
                 if inspect.iscoroutine(closing := env.close()):
-                    await closing if self._awaits else closing.close()
+                    if self._awaits:
+                        await closing
+                    else:  # an async env that was built here by mistake
+                        closing.close()
             except BaseException as error:
                 self._report_fault(index, error)
 

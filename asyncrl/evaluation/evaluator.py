@@ -18,7 +18,7 @@ from asyncrl.envs.roster import Roster
 from asyncrl.episodes.score import mean_infos
 from asyncrl.errors import AsyncRLError, ConfigError
 from asyncrl.evaluation.match import Match, OnTick
-from asyncrl.events import EnvRestart, EvaluationResult, Event, RunnerRestart
+from asyncrl.events import EnvRestart, EvaluationResult, EvaluationStart, Event, RunnerRestart
 from asyncrl.policies.policy import Policy
 from asyncrl.runners.acting import open_actor
 from asyncrl.runners.runner import Runner
@@ -81,6 +81,7 @@ class Evaluator:
             match = Match(self._config.evaluation, self._config.seed)
             self._job = job = _Job(policy, env_steps, match, future, time.monotonic())
             self._asked.set()
+            self._emit(EvaluationStart(env_steps=env_steps, timeout_s=self._config.evaluation.timeout_s))
             try:
                 with anyio.move_on_after(self._config.evaluation.timeout_s):
                     return await asyncio.shield(future)

@@ -45,7 +45,10 @@ class Actor:
         return self._policy.version
 
     async def load(self, weights: Weights) -> None:
-        await self._thread.run(self._policy.load, weights) if self._thread else self._policy.load(weights)
+        if self._thread:
+            await self._thread.run(self._policy.load, weights)
+        else:
+            self._policy.load(weights)
 
     def connect(self, observations: Columns) -> Columns:
         """Pass new observations through the env-to-policy connectors, and return what those change."""

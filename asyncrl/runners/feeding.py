@@ -31,10 +31,12 @@ async def feed(
             in_flight = runner.steps_in_flight
             pacer.update(account, in_flight=in_flight, held=recorder.steps)
 
+            # In lockstep, a reset waits like a step, or it would race with the update for its normaliser.
+            if pacer.allowance or not runner.lockstep:
+                runner.reset(runner.slots(IDLE))
             slots = runner.next_to_act(pacer.allowance)
-            in_flight += len(slots)
+            in_flight += len(slots)  # claimed before the await, during which other runners ask too
             pacer.update(account, in_flight=in_flight, held=recorder.steps)
-            runner.reset(runner.slots(IDLE))
             await runner.act(slots)
 
             while pacer.due and recorder.steps:

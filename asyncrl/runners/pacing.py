@@ -1,6 +1,7 @@
 """Bounds policy lag by making runners wait, so that no step is ever discarded for its age."""
 
 import asyncio
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -32,7 +33,7 @@ class Pacer:
         self._batch_steps = batch_steps
         self._limit = (max_lag + 1) * batch_steps
         self._total = float("inf") if total_batches is None else total_batches * batch_steps
-        self._accounts: set[Account] = set()
+        self._accounts: deque[Account] = deque()
         self._sent = self._held = self._in_flight = self._most_recorded = 0
 
     @property
@@ -56,7 +57,7 @@ class Pacer:
     def account(self, wake: asyncio.Event) -> Iterator[Account]:
         """Open a runner's account. What is left in it at the end is lost, and may be issued again."""
         account = Account(wake)
-        self._accounts.add(account)
+        self._accounts.append(account)
         try:
             yield account
         finally:
@@ -78,6 +79,7 @@ class Pacer:
     def advance(self) -> None:
         """The learner has published the next version."""
         self._limit += self._batch_steps
+        self._accounts.rotate()  # the first to wake may take the whole allowance
         self.held_back.set(not self.allowance)
         self._wake()
 

@@ -27,6 +27,7 @@ class Recorder:
     def __init__(self, slots: int, first_episode_id: int, first_env_index: int) -> None:
         self.steps = 0
         """The steps held."""
+        self.taken = 0
         self.latest = np.zeros(slots, np.intp)
         """The row of each slot's newest observation."""
         self.lengths = np.zeros(slots, np.int64)
@@ -125,7 +126,7 @@ class Recorder:
         for group in np.unique(groups):
             first, last = np.flatnonzero(groups == group)[[0, -1]]
             chunks = self._chunks(order[stops[first] - counts[first] : stops[last]], counts[first : last + 1])
-            self.steps -= chunks.steps
+            self.steps, self.taken = self.steps - chunks.steps, self.taken + chunks.steps
             yield chunks
 
         arrivals["is_step"][:cut] = False

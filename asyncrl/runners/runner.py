@@ -19,6 +19,7 @@ from asyncrl.runners.recorder import Recorder
 from asyncrl.seeding import Stream
 
 # A slot is down, or waits for a reset, or for its result, or for an action, or for that one's result.
+# From WAITING up, it has an open episode.
 DOWN, IDLE, RESETTING, WAITING, STEPPING = range(5)
 
 
@@ -41,7 +42,7 @@ class Runner:
         self.states = np.full(pool.size, DOWN, np.uint8)
         self._unrecorded: list[tuple[Array, Decisions]] = []
         self._returns = np.zeros(pool.size)
-        self._faults, self._lockstep = config.faults, config.deterministic
+        self._faults, self.lockstep = config.faults, config.deterministic
 
     @property
     def steps_in_flight(self) -> int:
@@ -50,7 +51,7 @@ class Runner:
     async def wait(self) -> None:
         """Wait until there may be something to receive. A deterministic run waits for every env."""
         await self.pool.wait()
-        while not self.pool.failed and (self.pool.gathering or (self._lockstep and not self.pool.settled)):
+        while not self.pool.failed and (self.pool.gathering or (self.lockstep and not self.pool.settled)):
             if not self.pool.gathering:
                 self.pool.submit()
             await self.pool.wait()
@@ -157,13 +158,13 @@ class Runner:
     def _apply(self, notice: Notice) -> None:
         slots = np.arange(notice.slots.start, notice.slots.stop)
         if notice.end is not None:
-            self._interrupt(slots[self.states[slots] >= WAITING], notice.end)
+            self._interrupt(slots[self.states[slots] >= WAITING], notice.end, notice.planned)
         self.states[slots] = IDLE if notice.end is None else DOWN
 
-    def _interrupt(self, slots: Array, end: End) -> None:
+    def _interrupt(self, slots: Array, end: End, planned: bool) -> None:
         if not len(slots):
             return
-        if self.score is not None:
+        if self.score is not None and not planned:
             self.score.interrupted(slots)
         # An abandoned episode did nothing wrong: it only shared a host with the env that did.
         treatment = "keep" if end is End.ABANDONED else self._faults.interrupted_episodes

@@ -51,8 +51,8 @@ class _Envelope(msgspec.Struct):
     payload: memoryview
 
 
-class _Damaged(FormatError):
-    pass
+class DamagedCheckpoint(FormatError):
+    """Unlike one in a newer format, it may be passed over."""
 
 
 class Checkpoints:
@@ -81,7 +81,7 @@ class Checkpoints:
         for path in self._numbered():
             try:
                 stored = read_checkpoint(path)
-            except _Damaged as error:
+            except DamagedCheckpoint as error:
                 problems.append(str(error))
             else:
                 for problem in problems:
@@ -113,12 +113,12 @@ def read_checkpoint(path: Path) -> Stored:
         envelope = msgspec.msgpack.decode(path.read_bytes(), type=_Envelope)
         # The checksum starts from the version, so that damage is never taken for a newer format.
         if envelope.magic != _MAGIC or zlib.crc32(envelope.payload, envelope.version) != envelope.crc32:
-            raise _Damaged(f"{path} is damaged: its checksum is wrong")
+            raise DamagedCheckpoint(f"{path} is damaged: its checksum is wrong")
         if envelope.version > CHECKPOINT_VERSION:
             raise FormatError(f"{path} is in format {envelope.version}, which needs a newer asyncrl")
         return msgspec.msgpack.decode(envelope.payload, type=Stored)
     except (msgspec.DecodeError, UnicodeDecodeError, OSError) as error:
-        raise _Damaged(f"{path} is damaged, or not a checkpoint: {error}") from None
+        raise DamagedCheckpoint(f"{path} is damaged, or not a checkpoint: {error}") from None
 
 
 def find_checkpoint(path: Path, *, best: bool, warn: Callable[[str], None]) -> Stored:

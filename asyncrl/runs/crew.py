@@ -1,5 +1,6 @@
 """The training runners, each under a supervisor."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
@@ -26,7 +27,8 @@ from asyncrl.runs.curriculum import Curriculum
 from asyncrl.seeding import Stream
 
 _ATTEMPTS = 3
-_REST_S, _REST_POLL_S = 1.0, 0.005
+_REST_S = 1.0
+_POLL_S = 0.005
 
 
 class Crew:
@@ -61,6 +63,7 @@ class Crew:
         if config.deterministic:  # separate tasks would interleave their steps by timing
             self._rosters = [Roster.join(self._rosters)]
         self._at_work = len(self._rosters)
+        self._sent: Counter[Roster] = Counter()
         self.curriculum = Curriculum(self._rosters, self.pools)
 
     async def run(self) -> None:
@@ -73,7 +76,7 @@ class Crew:
         """With the gate closed, wait for the env calls in progress, but not for one that is stuck."""
         with anyio.move_on_after(_REST_S):
             while not all(pool.settled for pool in self.pools):
-                await anyio.sleep(_REST_POLL_S)
+                await anyio.sleep(_POLL_S)
 
     async def _supervise(self, roster: Roster) -> None:
         worker_index = roster[0].worker_index
@@ -85,7 +88,7 @@ class Crew:
         try:
             await supervise(
                 partial(self._run_one, roster),
-                progress=lambda: self.pacer.env_steps,
+                progress=lambda: self._sent[roster],
                 on_restart=on_restart,
                 fatal=AsyncRLError,
                 attempts=_ATTEMPTS,
@@ -94,7 +97,17 @@ class Crew:
             self._at_work -= 1
             if not self._at_work or not self._config.faults.restart_envs:
                 raise
-            self._emit(RunWarning(message=f"the run goes on without runner {worker_index}, where {error}"))
+            if roster[0].recreated_worker:
+                self._emit(
+                    RunWarning(message=f"the run goes on without runner {worker_index}, where {error}")
+                )
+                return
+            # If another runner's envs work, this was an outage and not a bug, so it is tried again.
+            while not self.pacer.env_steps:
+                await anyio.sleep(_POLL_S)
+            self._at_work += 1
+            on_restart(error)
+            await self._supervise(roster)
 
     async def _run_one(self, roster: Roster) -> None:
         config = self._config
@@ -111,6 +124,9 @@ class Crew:
                 ) as actor:
                     runner = Runner(config, roster, pool, actor)
                     runner.score = self._score
-                    await feed(runner, self.weights, self.pacer, self.queue, self.gate)
+                    try:
+                        await feed(runner, self.weights, self.pacer, self.queue, self.gate)
+                    finally:
+                        self._sent[roster] += runner.recorder.taken
             finally:
                 self.pools.remove(pool)

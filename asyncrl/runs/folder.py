@@ -18,6 +18,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.events import FORMAT_VERSION, Event, Summary
 
 RUNS = Path("runs")
+_HEADER = "# asyncrl run folder, format"
 
 
 class RunFolder:
@@ -34,8 +35,8 @@ class RunFolder:
 
     def begin(self, config: Config) -> None:
         (self.path / "summary.json").unlink(missing_ok=True)
-        text = f"# asyncrl run folder, format {FORMAT_VERSION}\n{dump_config(config)}"
-        write_atomically(self.path / "config.toml", text.encode(errors="backslashreplace"))
+        text = f"{_HEADER} {FORMAT_VERSION}\n{dump_config(config)}"
+        write_atomically(config_path(self.path), text.encode(errors="backslashreplace"))
 
     def write_summary(self, summary: Summary) -> None:
         write_atomically(
@@ -70,6 +71,13 @@ def open_run_folder(config: Config) -> Iterator[RunFolder]:
         finally:
             if folder.to_be_removed:
                 shutil.rmtree(path, ignore_errors=True)
+
+
+def config_path(run_dir: Path) -> Path:
+    """Where the resolved config is kept. A `config.toml` that the user wrote is never overwritten."""
+    usual = run_dir / "config.toml"
+    is_users = usual.is_file() and not usual.read_bytes().startswith(_HEADER.encode())
+    return run_dir / "resolved.toml" if is_users else usual
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -17,7 +17,7 @@ class Gauge:
         self._crew, self._learner, self._counts, self._odometer = crew, learner, counts, odometer
         self._earlier = self._previous = odometer.seconds, odometer.env_steps(0)
 
-    def read(self) -> Progress:
+    def read(self, *, final: bool = False) -> Progress:
         crew, learner, counts = self._crew, self._learner, self._counts
         seconds, env_steps = now = self._odometer.seconds, self._odometer.env_steps(crew.pacer.env_steps)
         if seconds - self._previous[0] >= _SHORTEST_SPAN_S:  # a speed over a moment would be noise
@@ -46,4 +46,5 @@ class Gauge:
             queue=crew.queue.statistics(),
             metrics=learner.metrics | mean_infos(counts.recent),
             paused=paused,
+            final=final,
         )

@@ -1,5 +1,6 @@
 """What a run continues from, and whether it may."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -28,8 +29,7 @@ def read_history(config: Config, run_dir: Path, warn: Callable[[str], None]) -> 
     model = config.model.resolved(only_images=latest.spec.observation.only_images)
     stored_model = asdict(Model(**latest.model))
     pairs = {
-        # The same env may be reached by another path, or with its module named or not.
-        "env": (name_of(config.env).rpartition(":")[2], latest.env.rpartition(":")[2]),
+        "env": (_short_name(name_of(config.env)), _short_name(latest.env)),
         "algorithm.name": (config.algorithm.name, latest.algorithm),
         **{
             f"model.{key}": (value, stored_model[key])
@@ -48,6 +48,14 @@ def read_history(config: Config, run_dir: Path, warn: Callable[[str], None]) -> 
         warn(f"{error}; the next complete evaluation replaces it")
         best = None
     return History(latest, best.eval_return if best else None)
+
+
+def _short_name(env: str) -> str:
+    """The same env may be reached from another folder, as a file or a module, or as an id with no module."""
+    location, _, item = env.rpartition(":")
+    if not location or re.search(r"-v\d+$", item):
+        return item
+    return f"{re.split(r'[./]', location.removesuffix('.py'))[-1]}:{item}"
 
 
 def check_spaces(stored: Stored, spec: EnvSpec) -> None:

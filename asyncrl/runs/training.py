@@ -105,7 +105,7 @@ class Training:
             self._clock.set(False)
             self._tally.freeze()
             if self._gauge is not None:
-                self._emit(self._gauge.read())
+                self._emit(self._gauge.read(final=True))
         self._learning.cancel()
         if reason not in _RULES:
             self._whole_run.cancel()

@@ -114,7 +114,7 @@ def misbehave(how):
 )
 async def test_odd_failures_are_named(how, kind, message):
     env = type("Odd", (toys.Ledger,), {"step": lambda self, action: misbehave(how)})
-    with pytest.raises(asyncrl.EnvError, match="restart_envs is false") as caught:
+    with pytest.raises(asyncrl.EnvError, match="env 0 failed in step") as caught:
         await asyncrl.train(
             small(env, runners={"env_mode": "inline", "num_envs": 1}, faults={"restart_envs": False})
         )
@@ -158,6 +158,58 @@ async def test_a_slot_that_always_fails_is_retired(slot, phase, monkeypatch):
         retired = await next_event(trainer, "env_retired")
         progress = await next_event(trainer, "progress", lambda event: event.time > retired.time)
     assert (retired.env_index, progress.healthy_envs, progress.env_faults) == (slot, 3, 5)
+
+
+@pytest.mark.parametrize(
+    ("faults", "runners"),
+    [
+        ([{"at_call": 3, "slots": [0]}, {"phase": "create", "slots": [0], "after_first": True}], 1),
+        ([{"phase": "create", "slots": [0, 1]}], 1),
+        ([{"phase": "create", "slots": [2, 3], "lives": 4}], 2),
+    ],
+)
+async def test_envs_that_are_broken_at_the_start_do_not_keep_the_others_from_working(
+    faults, runners, batches
+):
+    def env(context):
+        chosen = [fault for fault in context["faults"] if context.restarts or not fault.get("after_first")]
+        context["faults"] = [{key: value for key, value in f.items() if key != "after_first"} for f in chosen]
+        return toys.faulty(context)
+
+    config = small(env, env_config={"faults": faults}, runners={"num_env_runners": runners}, stop=FOREVER)
+    async with asyncrl.open_trainer(config):
+        await until(lambda: {2, 3} <= {episode.env_index for episode in batches.episodes})
+
+
+async def test_a_vector_env_that_is_slow_to_start_is_still_built_only_once():
+    def env(context):
+        if context.env_index == 0 and context.restarts < 3:
+            raise ConnectionError
+        return toys.vector(context)
+
+    await asyncrl.train(small(env, env_config={"mode": "NextStep"}, runners={"num_envs": 3}))
+    assert logged("progress")[-1]["healthy_envs"] == 3
+
+
+async def test_recycling_a_vector_env_is_no_fault():
+    settings = {"runners": {"num_envs": 3}, "faults": {"recycle_episodes": 2}}
+    await asyncrl.train(small(toys.vector, env_config={"mode": "NextStep"}, **settings))
+    assert logged("progress")[-1]["lost_episodes"] == 0
+
+
+async def test_orphans_that_an_env_leaves_are_reaped(ledger):
+    class Forgetful(toys.Ledger):
+        def reset(self, **keywords):
+            if self.buffer[2] < 0:
+                os.system("true &")
+            return super().reset(**keywords)
+
+    config = small(
+        Forgetful, env_config={"ledger": ledger, "step_s": 0.01}, runners={"num_envs": 1}, stop=FOREVER
+    )
+    async with asyncrl.open_trainer(config):
+        [step, *_] = await until(lambda: toys.read_ledger(ledger, "step"))
+        await until(lambda: not psutil.Process(step["pid"]).children())
 
 
 class Outage(toys.Ledger):

@@ -73,6 +73,18 @@ async def test_an_env_that_cannot_be_used_is_explained(settings, message):
         await asyncrl.train(small(**settings))
 
 
+async def test_an_error_on_import_shows_only_the_users_frames():
+    Path("broken.py").write_text("import no_such_dependency")
+    with pytest.raises(asyncrl.EnvError, match=r'(?s)last\):\n  File "\S*broken.py".*no_such_dependency'):
+        await asyncrl.train(small("broken.py:make"))
+
+
+@pytest.mark.parametrize("env", [toys.Constant, toys.Ledger])
+async def test_a_time_limit_works_for_factories_too(env):
+    config = small(env, env_config={"length": None, "max_episode_steps": 6}, runners={"env_mode": "inline"})
+    assert (await asyncrl.train(config)).episode_return == 6
+
+
 async def test_a_refused_run_leaves_no_folder():
     with pytest.raises(asyncrl.ConfigError):
         await asyncrl.train(small("CartPole-v1", env_config={"size": 3}))

@@ -43,6 +43,13 @@ def test_the_run_folder():
     assert scalars["train/episode_return"] == scalars["evaluation/return_mean"] == (256, 3)
 
 
+def test_the_users_own_config_is_not_overwritten():
+    Path("config.toml").write_text("# my notes")
+    asyncrl.run(small(toys.Constant, run_dir=".", runners={"env_mode": "inline"}))
+    assert Path("config.toml").read_text() == "# my notes"
+    assert asyncrl.load_config("resolved.toml").env == "tests.toys:Constant"
+
+
 def test_repeats_of_one_fault_share_a_line():
     repeats = Repeats()
     for event in (fault(0), fault(1), fault(0), fault(0, "other")):

@@ -91,6 +91,7 @@ async def test_after_a_resume_the_same_batch_gives_the_same_update(batches):
     [
         ({"model": {"hidden": [8]}}, "model.hidden"),
         ({"env": toys.Constant}, "env ="),
+        ({"env": type("Masked", (toys.Masked,), {"__module__": "other"})}, "env ="),
         ({"env_config": {"where": "info"}}, "env_config"),
     ],
 )

@@ -46,7 +46,7 @@ def serve(spawn: Spawn, connection: socket.socket, memory: list[int], load: Call
             raise Interrupted
 
     worker = Worker(build, SharedMemory(spawn.num_envs, memory), report, awaits=False)
-    serving = True
+    serving, reaper = True, lineage.Reaper()
     try:
         signal.signal(signal.SIGTERM, interrupt)
         report(Started(pid))
@@ -54,6 +54,7 @@ def serve(spawn: Spawn, connection: socket.socket, memory: list[int], load: Call
             if isinstance(request, Quit):
                 break
             _complete(worker.handle(request))
+            reaper.tend()
     except (Interrupted, ConnectionError):
         pass
     finally:
