@@ -32,7 +32,7 @@ class Pacer:
         self.held_back = Stopwatch()
         self._batch_steps = batch_steps
         self._limit = (max_lag + 1) * batch_steps
-        self._total = float("inf") if total_batches is None else total_batches * batch_steps
+        self._total: float = float("inf") if total_batches is None else total_batches * batch_steps
         self._accounts: deque[Account] = deque()
         self._sent = self._held = self._in_flight = self._most_recorded = 0
 
@@ -75,6 +75,10 @@ class Pacer:
         self.held_back.set(not self.allowance)
         if (self.allowance and not allowance) or (self.due and (sent or not due)):
             self._wake(but=account)
+
+    def finish(self) -> None:
+        """Count and allow no more steps."""
+        self._total = self.env_steps
 
     def advance(self) -> None:
         """The learner has published the next version."""

@@ -104,6 +104,7 @@ class Training:
             self.stop_reason = reason
             self._clock.set(False)
             self._tally.freeze()
+            self.crew.pacer.finish()
             if self._gauge is not None:
                 self._emit(self._gauge.read(final=True))
         self._learning.cancel()
