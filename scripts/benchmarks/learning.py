@@ -8,8 +8,6 @@ import math
 import tempfile
 from statistics import median
 
-import uvloop
-
 import asyncrl
 from asyncrl.cli.flags import overrides_from
 from asyncrl.config.section import merge
@@ -26,32 +24,50 @@ SUITE = {
 }
 
 
-async def learn(name, seed, overrides):
-    """The steps and seconds by which the target was seen to be met, and the final return."""
+def learn(name, seed, overrides, *, to_target):
     env, env_steps, target = SUITE[name]
-    reached = (math.inf, math.inf)
+    stop = {"env_steps": env_steps, "episode_return": target if to_target else None}
     with tempfile.TemporaryDirectory() as run_dir:
-        settings = {"env": env, "seed": seed, "run_dir": run_dir, "stop": {"env_steps": env_steps}}
-        config = asyncrl.Config(**merge(settings | {"evaluation": {"interval_steps": 0}}, overrides))
-        async with asyncrl.open_trainer(config) as trainer:
-            async for event in trainer.events():
-                if event.type == "progress" and event.episodes >= 20 and event.episode_return >= target:
-                    reached = min(reached, (event.env_steps, event.seconds))
-            return *reached, (await trainer.wait()).episode_return
+        settings = {
+            "env": env,
+            "seed": seed,
+            "run_dir": run_dir,
+            "stop": stop,
+            "evaluation": {"interval_steps": 0},
+        }
+        return asyncrl.run(asyncrl.Config(**merge(settings, overrides)))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--envs", nargs="+", default=list(SUITE)[:4], choices=SUITE)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument(
+        "--final", action="store_true", help="use up the steps, rather than stop at the target"
+    )
     options, flags = parser.parse_known_args()
     for name in options.envs:
-        runs = [uvloop.run(learn(name, seed, overrides_from(flags))) for seed in range(options.seeds)]
-        steps, seconds, final = map(median, zip(*runs, strict=True))
         env, budget, target = SUITE[name]
-        outcome = f"by {steps:,} steps and {seconds:.0f} s" if steps < math.inf else "MISSED"
-        finals = ", ".join(f"{run[2]:,.0f}" for run in runs)
-        print(f"{env:<16}{target} {outcome}; at {budget:,} steps {final:,.0f} ({finals})", flush=True)
+        runs = [
+            learn(name, seed, overrides_from(flags), to_target=not options.final)
+            for seed in range(options.seeds)
+        ]
+        if options.final:
+            returns = [run.episode_return for run in runs]
+            outcome = (
+                f"{median(returns):,.0f} after {budget:,} steps ({min(returns):,.0f} to {max(returns):,.0f})"
+            )
+        else:
+            steps, seconds = (
+                median(getattr(run, key) if run.stop_reason == "episode_return" else math.inf for run in runs)
+                for key in ("env_steps", "seconds")
+            )
+            outcome = (
+                f"{target} after {steps:,} steps and {seconds:.1f} s"
+                if steps < math.inf
+                else f"{target} MISSED"
+            )
+        print(f"{env:<16}{outcome}", flush=True)
 
 
 if __name__ == "__main__":
