@@ -222,6 +222,21 @@ class Pixels(Sampled):
         super().__init__(spaces.Box(0, 255, (4, side, side), np.uint8), spaces.Discrete(3))
 
 
+class Halves(gymnasium.Env):
+    """Pays for saying which half of the image is bright."""
+
+    observation_space = spaces.Box(0, 255, (36, 36, 3), np.uint8)
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.half, self.image = seed % 2, np.zeros((36, 36, 3), np.uint8)
+        self.image[18 * self.half : 18 * (self.half + 1)] = 255
+        return self.image, {}
+
+    def step(self, action):
+        return self.image, float(action == self.half), True, False, {}
+
+
 class Broken(Constant):
     def step(self, action):
         return 1 / 0

@@ -85,6 +85,15 @@ def test_both_channel_orders_give_the_same_features():
     )
 
 
+def test_a_cnn_learns():
+    settings = {
+        "algorithm": {"epochs": 4},
+        "evaluation": {"interval_steps": 10_000},
+        "stop": {"env_steps": 512},
+    }
+    assert asyncrl.run(small(toys.Halves, deterministic=True, **settings)).eval_return == 1
+
+
 def test_draws_agree_with_their_log_probabilities():
     distribution = policy_for(VECTOR, Tuple([MultiDiscrete([2, 3]), Box(-1, 1, (1,))])).distribution
     outputs = torch.tensor([[0.0, 1.0, 2.0, 0.0, 1.0, 0.25]]).repeat(20_000, 1)
