@@ -19,6 +19,10 @@ def train(run_dir, *flags):
     return subprocess.Popen(command, stdout=subprocess.DEVNULL)
 
 
+def launches(run_dir):
+    return Path(run_dir, "events.jsonl").read_text().count('"run_start"')
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=20)
@@ -27,7 +31,10 @@ def main():
         version, in_a_save = 1, 0
         for _ in range(parser.parse_args().kills):
             process = train(run_dir, "--stop.env-steps", "1e9")
-            time.sleep(random.uniform(0.5, 4))
+            launched = launches(run_dir)
+            while process.poll() is None and launches(run_dir) == launched:
+                time.sleep(0.01)
+            time.sleep(random.uniform(0, 1))
             assert process.poll() is None, "the run ended by itself"
             process.kill()
             process.wait()
