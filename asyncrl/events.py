@@ -54,7 +54,28 @@ class RunStart(Event, tag="run_start", frozen=True, kw_only=True):
     """Above 0 if the run is resumed."""
     seconds: float
     run_dir: str
+    stop: dict[str, float]
+    """The stop rules. `seconds` counts from this event's."""
+    num_envs: int
+    env_mode: str
+    placement: str
+    max_policy_lag: int
+    host: str
+    pid: int
+    process_start: float
+    """With `host` and `pid`, this tells whether the run's process still lives."""
     format_version: int = FORMAT_VERSION
+
+
+class SystemUse(Struct, kw_only=True):
+    """What the trainer and all of its descendants take of the machine."""
+
+    cores: int
+    cpu_percent: float
+    """Of all the cores that the run may use."""
+    memory_mb: float
+    gpu_percent: float | None = None
+    gpu_memory_mb: float | None = None
 
 
 class QueueStatistics(Struct, frozen=True, kw_only=True):
@@ -96,7 +117,12 @@ class Progress(Event, tag="progress", frozen=True, kw_only=True):
     """Steps that came back so late that their lag exceeded `max_policy_lag`."""
     paced_s: float
     """The total time for which the bound on policy lag held the runners back."""
+    acting_s: float
+    """The total time that a runner has spent choosing actions and recording steps: the mean over runners."""
+    learning_s: float
+    """The total time that the learner has spent on updates."""
     queue: QueueStatistics
+    system: SystemUse | None
     metrics: dict[str, float | None]
     """The algorithm's figures for the last update, where None stands for NaN and Inf; and as `info/<key>`,
     the mean of each number in the final `info` of the last 20 episodes."""

@@ -8,6 +8,7 @@ import torch
 from msgspec import Struct
 
 from asyncrl.actors.channel import Channel
+from asyncrl.actors.stopwatch import Stopwatch
 from asyncrl.actors.thread import WorkerThread
 from asyncrl.algorithms.batch import Batch
 from asyncrl.algorithms.devices import claim_thread, repeatable
@@ -63,6 +64,7 @@ class Learner:
         self.state = self._snapshot(resumed.env_steps if resumed else 0)
         """As of the last whole update. An update that is cancelled halfway leaves no mark on it."""
         self.metrics: dict[str, float | None] = {}
+        self.busy = Stopwatch()
         self.policy_lag, self.late_steps = 0.0, 0
         self._settings, self._device, self._thread, self._warn = config.algorithm, device, thread, warn
         self._to_learner = Pipeline([ClipRewards()] if config.algorithm.clip_rewards else [])
@@ -78,7 +80,9 @@ class Learner:
 
     async def update(self, batch: list[Chunks]) -> None:
         """Train on a batch, and move `state` on. Raises `TrainingError` if gradients stay non-finite."""
+        self.busy.set(True)
         before, self.state = self.state, await self._thread.run(self._update, batch)
+        self.busy.set(False)
         stepped = self.state.algorithm["steps"] > before.algorithm["steps"]
         self._fruitless_updates = 0 if stepped else self._fruitless_updates + 1
         if self._fruitless_updates == 1:

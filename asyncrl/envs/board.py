@@ -42,10 +42,10 @@ class Board:
 
 
 class Heartbeat:
-    """For each instance, its latest env call and when it began, by `time.monotonic`."""
+    """For each instance, its latest env call, when that began by `time.monotonic`, and what a step took."""
 
     def __init__(self, descriptor: int, instances: int) -> None:
-        self.phases, self.since = _map(descriptor, instances, [((), "u1"), ((), "f8")])
+        self.phases, self.since, self.step_s = _map(descriptor, instances, [((), "u1"), *[((), "f8")] * 2])
 
 
 class SharedMemory:

@@ -46,6 +46,7 @@ class Instance:
         self._rewards: Any = board.rewards.data
         self._phases = memory.heartbeat.phases.data
         self._since: Any = memory.heartbeat.since.data
+        self._step_s: Any = memory.heartbeat.step_s.data
         self._leaves = [(leaf, board.observations[leaf.name]) for leaf in spec.observation.leaves]
         self._discrete = {
             leaf.name for leaf in spec.action.leaves if isinstance(leaf, ChoiceLeaf) and not leaf.shape
@@ -76,6 +77,7 @@ class Instance:
             self._write(row, *unpack_reset(result))
             self._rewards[row], self._outcomes[row] = 0.0, STARTED
             return
+        self._step_s[self._index] = monotonic() - self._since[self._index]
         observation, reward, terminated, truncated, info = unpack_step(result)
         self._write(row, observation, info)
         try:

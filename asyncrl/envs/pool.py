@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Struct
 
 from asyncrl.actors.supervisor import unwrapped_errors
-from asyncrl.config import Config
+from asyncrl.config import Config, Faults
 from asyncrl.envs.board import NO_SEED, RESET, STARTED, STEP, TERMINATED
 from asyncrl.envs.checks import ValueCheck
 from asyncrl.envs.errands import Errand
@@ -19,6 +19,7 @@ from asyncrl.envs.hosts.launcher import Launcher
 from asyncrl.envs.members import Notice, State
 from asyncrl.envs.messages import Done, Failed, Tick
 from asyncrl.envs.roster import Roster
+from asyncrl.envs.vitals import Vitals
 from asyncrl.episodes.chunks import Array, Columns, take
 from asyncrl.events import Event, FaultPhase, RunWarning
 
@@ -51,17 +52,18 @@ class EnvPool:
     Nothing but `wait` blocks, so a slot that is slow or broken holds up only the others in its host.
     """
 
-    def __init__(self, fleet: Fleet, recycle_episodes: int | None) -> None:
+    def __init__(self, fleet: Fleet, roster: Roster, faults: Faults) -> None:
         assert fleet.spec is not None and fleet.trail is not None
         self.spec, self.wake = fleet.spec, fleet.wake
         self.size = len(fleet.members) * self.spec.width
+        self.vitals = Vitals(fleet, roster, faults)
         self.timed = False
         """Set this to have `last_call` tell the time."""
         self._fleet, self._trail, self._board = fleet, fleet.trail, fleet.memory.board(fleet.spec)
         self._check = ValueCheck(self.spec)
         self._member_of = np.arange(self.size) // self.spec.width
         self._queued = np.zeros(self.size, np.uint8)
-        self._recycle_after = recycle_episodes
+        self._recycle_after = faults.recycle_episodes
         self._burst, self._next_in_turn = max(_SMALLEST_BURST, self.size // _BURSTS), 0
         self._staggering = False
         self._resets = np.zeros(self.size, np.int64)
@@ -199,7 +201,7 @@ async def open_pool(
                     fleet.wake.clear()
                     if fleet.error is not None:
                         raise fleet.error
-                pool = EnvPool(fleet, config.faults.recycle_episodes)
+                pool = EnvPool(fleet, roster, config.faults)
                 if pool.size != len(roster) and not roster[0].in_evaluation:
                     emit(
                         RunWarning(

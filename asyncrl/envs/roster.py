@@ -11,7 +11,7 @@ from asyncrl.seeding import Stream, derive_seed
 
 class Roster:
     def __init__(self, identities: Sequence[Identity], seed: int) -> None:
-        self._identities = list(identities)
+        self.identities = list(identities)
         self._seed = seed
         self.setup: dict[str, Errand] = {}
         """What is done to each new instance, such as setting a curriculum's level."""
@@ -42,28 +42,26 @@ class Roster:
 
     @classmethod
     def join(cls, rosters: Sequence["Roster"]) -> "Roster":
-        return cls([identity for roster in rosters for identity in roster._identities], rosters[0]._seed)
+        return cls([identity for roster in rosters for identity in roster.identities], rosters[0]._seed)
 
     def __len__(self) -> int:
-        return len(self._identities)
+        return len(self.identities)
 
     def __getitem__(self, index: int) -> Identity:
         """The identity of the current instance at `index`, with a seed of its own."""
-        return replace(self._identities[index], seed=self.seed_for(Stream.ENV, index))
+        return replace(self.identities[index], seed=self.seed_for(Stream.ENV, index))
 
     def seed_for(self, stream: Stream, index: int = 0) -> int:
         """A seed that differs between sub-envs, and changes with every restart."""
-        identity = self._identities[index]
+        identity = self.identities[index]
         return derive_seed(self._seed, stream, identity.env_index, identity.restarts)
 
     def renew(self, index: int) -> None:
         """Move on to the next instance at `index`."""
-        self._identities[index] = replace(
-            self._identities[index], restarts=self._identities[index].restarts + 1
-        )
+        self.identities[index] = replace(self.identities[index], restarts=self.identities[index].restarts + 1)
 
     def renew_all(self, *, after_failure: bool = True) -> None:
         """Move every sub-env on, for a runner that starts again."""
-        self._identities = [
-            replace(i, restarts=i.restarts + 1, recreated_worker=after_failure) for i in self._identities
+        self.identities = [
+            replace(i, restarts=i.restarts + 1, recreated_worker=after_failure) for i in self.identities
         ]

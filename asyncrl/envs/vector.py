@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from copy import deepcopy
+from time import monotonic
 from typing import Any
 
 import gymnasium
@@ -89,6 +90,7 @@ class VectorInstance(Instance):
         self._board.outcomes[self._rows][self._resetting] = STARTED
 
     def _record_step(self, result: Any) -> None:
+        self._step_s[self._index] = monotonic() - self._since[self._index]
         observations, rewards, terminated, truncated, infos = unpack_step(result)
         if not np.shape(rewards) == np.shape(terminated) == np.shape(truncated) == self._ended.shape:
             raise BadData(f"step() must give rewards and flags of shape {self._ended.shape}")

@@ -12,6 +12,7 @@ class Score(Struct, gc=False):
     length: int
     info: dict[str, float]
     """The numbers in its final `info`."""
+    env_index: int
 
 
 def mean_infos(scores: Iterable[Score]) -> dict[str, float]:

@@ -19,6 +19,7 @@ from asyncrl.episodes.score import mean_infos
 from asyncrl.errors import AsyncRLError, ConfigError
 from asyncrl.evaluation.match import Match, OnTick
 from asyncrl.events import EnvRestart, EvaluationResult, EvaluationStart, Event, RunnerRestart
+from asyncrl.live import SlotStatus
 from asyncrl.policies.policy import Policy
 from asyncrl.runners.acting import open_actor
 from asyncrl.runners.runner import Runner
@@ -70,6 +71,9 @@ class Evaluator:
     @property
     def busy(self) -> bool:
         return self._turn.locked()
+
+    def slots(self) -> list[SlotStatus]:
+        return self._pool.vitals.read() if self._pool else []
 
     async def evaluate(self, policy: Policy, env_steps: int) -> EvaluationResult:
         """Wait for a turn, then for the result. Cancelling calls the match off.

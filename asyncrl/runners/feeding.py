@@ -5,6 +5,7 @@ import anyio
 from asyncrl.actors.channel import Channel
 from asyncrl.actors.gate import Gate
 from asyncrl.actors.latest import Latest
+from asyncrl.actors.stopwatch import Stopwatch
 from asyncrl.episodes.codec import encode
 from asyncrl.policies.policy import Weights
 from asyncrl.runners.pacing import Pacer
@@ -12,15 +13,17 @@ from asyncrl.runners.runner import IDLE, Runner
 
 
 async def feed(
-    runner: Runner, weights: Latest[Weights], pacer: Pacer, queue: Channel[bytes], gate: Gate
+    runner: Runner, weights: Latest[Weights], pacer: Pacer, queue: Channel[bytes], gate: Gate, busy: Stopwatch
 ) -> None:
     """Runs until it is cancelled, or the envs fail for good."""
     recorder = runner.recorder
     runner.pool.wake.set()
     with pacer.account(runner.pool.wake) as account:
         while True:
+            busy.set(False)
             await runner.wait()
             await gate.wait()
+            busy.set(True)
             # No await may come between this check and the allowance, which is for the newest weights.
             while weights.value is not None and weights.value.version != runner.actor.version:
                 await runner.load(weights.value)

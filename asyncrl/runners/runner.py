@@ -40,6 +40,7 @@ class Runner:
         # The ids of one runner's life count up from a random start, so they differ from all others.
         self.recorder = Recorder(pool.size, roster.seed_for(Stream.EPISODE_IDS) << 32, roster[0].env_index)
         self.states = np.full(pool.size, DOWN, np.uint8)
+        self.first_env_index = roster[0].env_index
         self._unrecorded: list[tuple[Array, Decisions]] = []
         self._returns = np.zeros(pool.size)
         self._faults, self.lockstep = config.faults, config.deterministic
@@ -151,7 +152,10 @@ class Runner:
         if self.score is not None:
             for slot in ended.tolist():
                 score = Score(
-                    self._returns.item(slot), self.recorder.lengths.item(slot), self.pool.final_info(slot)
+                    self._returns.item(slot),
+                    self.recorder.lengths.item(slot),
+                    self.pool.final_info(slot),
+                    self.first_env_index + slot,
                 )
                 self.score.finished(slot, score)
 

@@ -10,6 +10,7 @@ import torch
 from asyncrl.actors.channel import Channel
 from asyncrl.actors.gate import Gate
 from asyncrl.actors.latest import Latest
+from asyncrl.actors.stopwatch import Stopwatch
 from asyncrl.actors.supervisor import supervise
 from asyncrl.config import Config
 from asyncrl.envs.hosts.launcher import Launcher
@@ -62,6 +63,7 @@ class Crew:
         self._rosters = Roster.split(config.runners.num_envs, config.runners.num_env_runners, seed)
         if config.deterministic:  # separate tasks would interleave their steps by timing
             self._rosters = [Roster.join(self._rosters)]
+        self.busy = {roster: Stopwatch() for roster in self._rosters}
         self._at_work = len(self._rosters)
         self._sent: Counter[Roster] = Counter()
         self.curriculum = Curriculum(self._rosters, self.pools)
@@ -125,7 +127,7 @@ class Crew:
                     runner = Runner(config, roster, pool, actor)
                     runner.score = self._score
                     try:
-                        await feed(runner, self.weights, self.pacer, self.queue, self.gate)
+                        await feed(runner, self.weights, self.pacer, self.queue, self.gate, self.busy[roster])
                     finally:
                         self._sent[roster] += runner.recorder.taken
             finally:

@@ -6,6 +6,7 @@ from asyncrl.learner import Learner
 from asyncrl.runs.crew import Crew
 from asyncrl.runs.odometer import Odometer
 from asyncrl.runs.tally import Counts
+from asyncrl.runs.usage import UsageMeter
 
 _SHORTEST_SPAN_S = 0.5
 
@@ -13,8 +14,11 @@ _SHORTEST_SPAN_S = 0.5
 class Gauge:
     """Reads a run's counters."""
 
-    def __init__(self, crew: Crew, learner: Learner, counts: Counts, odometer: Odometer) -> None:
+    def __init__(
+        self, crew: Crew, learner: Learner, counts: Counts, odometer: Odometer, meter: UsageMeter
+    ) -> None:
         self._crew, self._learner, self._counts, self._odometer = crew, learner, counts, odometer
+        self._meter = meter
         self._earlier = self._previous = odometer.seconds, odometer.env_steps(0)
 
     def read(self, *, final: bool = False) -> Progress:
@@ -43,6 +47,9 @@ class Gauge:
             policy_lag=learner.policy_lag,
             late_steps=learner.late_steps,
             paced_s=crew.pacer.held_back.seconds,
+            acting_s=sum(watch.seconds for watch in crew.busy.values()) / len(crew.busy),
+            learning_s=learner.busy.seconds,
+            system=self._meter.latest,
             queue=crew.queue.statistics(),
             metrics=learner.metrics | mean_infos(counts.recent),
             paused=paused,

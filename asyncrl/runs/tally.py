@@ -1,15 +1,20 @@
 """A run's counts of episodes and faults."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from statistics import fmean
+from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from asyncrl.episodes.chunks import Array
 from asyncrl.episodes.score import Score
 from asyncrl.events import EnvFault, EnvRestart, Event, RunnerRestart
+from asyncrl.live import SlotStatus
 
 RECENT_EPISODES = 20
+_ERROR_LENGTH = 200
 
 
 class Counts(Struct):
@@ -43,6 +48,7 @@ class Tally:
         self.counts = counts
         self._target, self._on_target = target, on_target
         self._frozen = False
+        self._slots: defaultdict[int, dict[str, Any]] = defaultdict(Counter)
 
     def freeze(self) -> None:
         """Count no more episodes, so that the return stays the one that the run stopped with."""
@@ -53,6 +59,9 @@ class Tally:
             return
         counts = self.counts
         counts.episodes += 1
+        history = self._slots[score.env_index]
+        history["episodes"] += 1
+        history["episode_return"] = score.episode_return
         counts.recent = [*counts.recent[1 - RECENT_EPISODES :], score]
         if self._target is not None and counts.episodes >= RECENT_EPISODES:
             assert counts.episode_return is not None
@@ -62,7 +71,15 @@ class Tally:
     def interrupted(self, slots: Array) -> None:
         self.counts.lost_episodes += len(slots)
 
+    def with_history(self, slot: SlotStatus) -> SlotStatus:
+        return replace(slot, **self._slots.get(slot.env_index, {}))
+
     def count(self, event: Event) -> None:
+        if isinstance(event, EnvFault):
+            self._slots[event.env_index]["timeouts"] += event.kind == "timeout"
+            self._slots[event.env_index]["last_error"] = event.message[:_ERROR_LENGTH]
+        elif isinstance(event, EnvRestart):
+            self._slots[event.env_index]["restarts"] += 1
         match event:
             case EnvFault(in_evaluation=False):
                 self.counts.env_faults += 1

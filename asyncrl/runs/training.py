@@ -2,12 +2,15 @@
 
 import asyncio
 import itertools
+import os
+import socket
 from collections.abc import Callable
 from functools import partial
 
 import anyio
+import psutil
 from anyio.abc import TaskGroup
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from asyncrl.actors.thread import run_in_thread
 from asyncrl.algorithms.devices import choose_device, single_threaded
@@ -19,9 +22,11 @@ from asyncrl.evaluation.evaluator import Evaluator
 from asyncrl.evaluation.schedule import Schedule
 from asyncrl.events import EvaluationResult, Event, RunStart, RunWarning, StopReason, Summary
 from asyncrl.learner import Learner, open_learner
+from asyncrl.live import Command, Stage, Status
 from asyncrl.policies.policy import Policy
 from asyncrl.runs.checkpoints import Stored
 from asyncrl.runs.crew import Crew
+from asyncrl.runs.desk import Desk
 from asyncrl.runs.folder import RunFolder
 from asyncrl.runs.hub import EventHub
 from asyncrl.runs.keeper import Keeper
@@ -32,6 +37,7 @@ from asyncrl.runs.resuming import History, check_spaces
 from asyncrl.runs.reviews import Reviews
 from asyncrl.runs.saving import learner_state_from, store_learner, store_policy
 from asyncrl.runs.tally import Counts, Tally
+from asyncrl.runs.usage import UsageMeter
 
 _REPORT_S = 1.0
 _SHORTEST_SLEEP_S = 0.01
@@ -52,6 +58,7 @@ class Training:
         self._gauge: Gauge | None = None
         self._policy: Policy | None = None
 
+        self._launcher, self._meter = launchers.training, UsageMeter(device)
         self._resumed = stored = history.latest
         self._odometer = odometer = Odometer(config, stored)
         self._clock, seed = odometer.clock, odometer.seed
@@ -124,6 +131,25 @@ class Training:
     async def evaluate(self) -> EvaluationResult:
         return await self._reviews.review(self.policy, self.snapshot_steps)
 
+    def status(self) -> Status:
+        slots = [
+            slot for pool in self.crew.pools for slot in pool.vitals.read()
+        ] + self._reviews.evaluator.slots()
+        stage: Stage = "training" if self._updates > self._odometer.earlier_updates else "starting"
+        stage = "finishing" if self.stop_reason else "paused" if "pause" in self.crew.gate.reasons else stage
+        return Status(stage=stage, env_steps=self._env_steps, slots=[*map(self._tally.with_history, slots)])
+
+    async def _obey(self, command: Command) -> None:
+        match command:
+            case "pause":
+                await self.pause()
+            case "resume":
+                self.resume()
+            case "checkpoint":
+                await self.keeper._try_to_save()
+            case "stop":
+                self.stop("stopped")
+
     def summary(self) -> Summary:
         assert self.stop_reason is not None
         return Summary(
@@ -148,6 +174,7 @@ class Training:
             self._begin(learner)
             group.start_soon(self.keeper.save_regularly)
             group.start_soon(self._watch_clock)
+            background.start_soon(Desk(self._folder.path, self._meter).serve, self.status, self._obey)
             on_ready()
             try:
                 await self._learn(learner, background)
@@ -164,7 +191,7 @@ class Training:
 
     def _begin(self, learner: Learner) -> None:
         self._learner = learner
-        self._gauge = Gauge(self.crew, learner, self._tally.counts, self._odometer)
+        self._gauge = Gauge(self.crew, learner, self._tally.counts, self._odometer, self._meter)
         self._clock.set(True)
         self.crew.weights.publish(learner.state.weights)
         start = RunStart(
@@ -175,6 +202,14 @@ class Training:
             env_steps=self._odometer.earlier_steps,
             seconds=self._odometer.seconds,
             run_dir=str(self._folder.path),
+            stop={key: limit for key, limit in asdict(self.config.stop).items() if limit is not None},
+            num_envs=self.config.runners.num_envs,
+            env_mode=self._launcher.mode,
+            placement=self.config.runners.placement,
+            max_policy_lag=self.config.algorithm.max_policy_lag,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            process_start=psutil.Process().create_time(),
         )
         self._emit(start)
 

@@ -69,6 +69,10 @@ class Host:
         return not self.quitting and not self.overdue
 
     @property
+    def busy(self) -> bool:
+        return self._request is not None
+
+    @property
     def ticking_s(self) -> float:
         """How long the tick in progress has taken, if there is one."""
         return time.monotonic() - self._sent_at if isinstance(self._request, Tick) else 0.0

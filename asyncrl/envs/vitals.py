@@ -1,0 +1,62 @@
+"""The state of each of a pool's slots, for the monitor."""
+
+import time
+
+import numpy as np
+from msgspec.structs import replace
+
+from asyncrl.config import Faults
+from asyncrl.envs.fleet import Fleet
+from asyncrl.envs.hosts.host import deadline_s
+from asyncrl.envs.members import Member, State
+from asyncrl.envs.roster import Roster
+from asyncrl.live import SlotState, SlotStatus
+
+_STATES: dict[State, SlotState] = {
+    State.UP: "ok",
+    State.BUILDING: "building",
+    State.DOWN: "down",
+    State.RETIRED: "retired",
+}
+_SMOOTHING = 0.3
+_STUCK_STEPS, _STUCK_SHARE = 10, 0.5
+_LEAST_STUCK_S = {"step": 1.0, "close": 1.0, "reset": 5.0, "create": 30.0}
+
+
+class Vitals:
+    def __init__(self, fleet: Fleet, roster: Roster, faults: Faults) -> None:
+        self._fleet, self._roster, self._faults = fleet, roster, faults
+        self._step_s = np.zeros(len(roster))
+
+    def read(self) -> list[SlotStatus]:
+        fleet, latest = self._fleet, self._fleet.memory.heartbeat.step_s
+        self._step_s += (latest - self._step_s) * np.where(self._step_s > 0, _SMOOTHING, 1)
+        rows = {member.index: self._row(member) for member in fleet.members}
+        for host in fleet.hosts:
+            if host.busy and (row := rows.get((call := host.current_call()).index)):
+                row.phase, row.busy_s = call.phase, time.monotonic() - call.since
+                row.deadline_s = deadline_s(self._faults, call.phase)
+                usual_s = max(_LEAST_STUCK_S[call.phase], _STUCK_STEPS * (row.step_s or 0))
+                if row.busy_s > min(usual_s, _STUCK_SHARE * row.deadline_s):
+                    for index in rows.keys() & host.members:
+                        rows[index].state = "blocked"
+                    row.state = "stuck"
+        width = fleet.spec.width if fleet.spec else 1
+        if width == 1:
+            return list(rows.values())
+        first = self._roster.identities[0].env_index
+        return [
+            replace(row, env_index=first + index * width + place)
+            for index, row in rows.items()
+            for place in range(width)
+        ]
+
+    def _row(self, member: Member) -> SlotStatus:
+        identity = self._roster.identities[member.index]
+        return SlotStatus(
+            env_index=identity.env_index,
+            worker_index=identity.worker_index,
+            in_evaluation=identity.in_evaluation,
+            state=_STATES[member.state],
+            step_s=self._step_s.item(member.index) or None,
+        )
