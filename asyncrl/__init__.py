@@ -7,41 +7,89 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from asyncrl.config import PPO, Checkpoint, Config, Evaluation, Faults, Model, Runners, Stop, load_config
+    from asyncrl.algorithms.algorithm import Algorithm, Setup
+    from asyncrl.algorithms.batch import Batch
+    from asyncrl.algorithms.replay import ReplayAlgorithm
+    from asyncrl.callbacks import Callbacks
+    from asyncrl.config import (
+        BC,
+        DQN,
+        IMPALA,
+        PPO,
+        SAC,
+        AlgorithmSettings,
+        Checkpoint,
+        Config,
+        Connectors,
+        Evaluation,
+        Faults,
+        Model,
+        MultiAgent,
+        ReplaySettings,
+        Runners,
+        Stop,
+        load_config,
+    )
     from asyncrl.envs.context import EnvContext
     from asyncrl.envs.drills import Fault, InjectedFault, inject_faults
     from asyncrl.envs.protocol import AsyncEnv
+    from asyncrl.episodes.buffer import EpisodesBuffer
     from asyncrl.episodes.episode import End, Episode
+    from asyncrl.episodes.recording import read_episodes, write_episodes
     from asyncrl.errors import AsyncRLError, ConfigError, EnvError, FormatError, TrainingError
     from asyncrl.events import EvaluationResult, Summary
+    from asyncrl.policies.connectors import Connector
     from asyncrl.policies.policy import Policy
-    from asyncrl.runs.saving import load_policy
+    from asyncrl.policies.team import Team
+    from asyncrl.runners.runner import Runner
+    from asyncrl.runs.checkpoints.saving import load_policy
     from asyncrl.trainer import Trainer, evaluate, open_runner, open_trainer, run, train
 
 _HOMES = {
-    "config": "PPO Checkpoint Config Evaluation Faults Model Runners Stop load_config",
+    "algorithms.algorithm": "Algorithm Setup",
+    "algorithms.batch": "Batch",
+    "algorithms.replay": "ReplayAlgorithm",
+    "callbacks": "Callbacks",
+    "config": "BC DQN IMPALA PPO SAC AlgorithmSettings Checkpoint Config Connectors Evaluation "
+    "Faults Model MultiAgent ReplaySettings Runners Stop load_config",
     "envs.context": "EnvContext",
     "envs.drills": "Fault InjectedFault inject_faults",
     "envs.protocol": "AsyncEnv",
+    "episodes.buffer": "EpisodesBuffer",
     "episodes.episode": "End Episode",
+    "episodes.recording": "read_episodes write_episodes",
     "errors": "AsyncRLError ConfigError EnvError FormatError TrainingError",
     "events": "EvaluationResult Summary",
+    "policies.connectors": "Connector",
     "policies.policy": "Policy",
-    "runs.saving": "load_policy",
+    "policies.team": "Team",
+    "runners.runner": "Runner",
+    "runs.checkpoints.saving": "load_policy",
     "trainer": "Trainer evaluate open_runner open_trainer run train",
 }
 
 __all__ = [
+    "BC",
+    "DQN",
+    "IMPALA",
     "PPO",
+    "SAC",
+    "Algorithm",
+    "AlgorithmSettings",
     "AsyncEnv",
     "AsyncRLError",
+    "Batch",
+    "Callbacks",
     "Checkpoint",
     "Config",
     "ConfigError",
+    "Connector",
+    "Connectors",
     "End",
     "EnvContext",
     "EnvError",
     "Episode",
+    "EpisodesBuffer",
     "Evaluation",
     "EvaluationResult",
     "Fault",
@@ -49,10 +97,16 @@ __all__ = [
     "FormatError",
     "InjectedFault",
     "Model",
+    "MultiAgent",
     "Policy",
+    "ReplayAlgorithm",
+    "ReplaySettings",
+    "Runner",
     "Runners",
+    "Setup",
     "Stop",
     "Summary",
+    "Team",
     "Trainer",
     "TrainingError",
     "evaluate",
@@ -61,8 +115,10 @@ __all__ = [
     "load_policy",
     "open_runner",
     "open_trainer",
+    "read_episodes",
     "run",
     "train",
+    "write_episodes",
 ]
 
 

@@ -43,6 +43,14 @@ class Summary(Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
 
 
+class Update(Struct, frozen=True):
+    """What `Callbacks.on_update_end` gets. It is not an event, since there may be thousands in a second."""
+
+    env_steps: int
+    updates: int
+    metrics: dict[str, float | None]
+
+
 class RunStart(Event, tag="run_start", frozen=True, kw_only=True):
     """The first env is built and the learner is ready."""
 
@@ -95,6 +103,7 @@ class Progress(Event, tag="progress", frozen=True, kw_only=True):
 
     env_steps: int
     updates: int
+    """Batches for an on-policy algorithm, and gradient steps for one with replay."""
     seconds: float
     steps_per_s: float
     episodes: int
@@ -124,8 +133,8 @@ class Progress(Event, tag="progress", frozen=True, kw_only=True):
     queue: QueueStatistics
     system: SystemUse | None
     metrics: dict[str, float | None]
-    """The algorithm's figures for the last update, where None stands for NaN and Inf; and as `info/<key>`,
-    the mean of each number in the final `info` of the last 20 episodes."""
+    """The algorithm's figures for the last batch, where None stands for NaN and Inf; and the means over the
+    last 20 episodes of `info/<key>`, `custom/<key>` and `return/<policy>`."""
     paused: bool
     final: bool
     """Whether the learning has stopped. A final evaluation may still follow."""
@@ -231,6 +240,12 @@ class RunnerRestart(Event, tag="runner_restart", frozen=True, kw_only=True):
 
 class RunWarning(Event, tag="warning", frozen=True, kw_only=True):
     """Something that the user should know, while the run goes on."""
+
+    message: str
+
+
+class Note(Event, tag="note", frozen=True, kw_only=True):
+    """Something that is good to know, and no trouble."""
 
     message: str
 

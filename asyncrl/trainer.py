@@ -22,6 +22,7 @@ from asyncrl.runs.lifecycle import Lifecycle
 
 if TYPE_CHECKING:  # these import torch, which is done off the loop
     from asyncrl.policies.policy import Policy
+    from asyncrl.policies.team import Team
     from asyncrl.runners.sampling import Sampler
     from asyncrl.runs.training import Training
 
@@ -36,8 +37,11 @@ class Trainer:
         self._error_seen = False
 
     @property
-    def policy(self) -> "Policy":
-        """A snapshot of the newest weights. It never changes, works in any thread, and outlives the run."""
+    def policy(self) -> "Policy | Team":
+        """A snapshot of the newest weights. It never changes, works in any thread, and outlives the run.
+
+        With a multi-agent env it is a `Team`.
+        """
         return self._training.policy
 
     async def events(self) -> AsyncIterator[Event]:
@@ -65,7 +69,7 @@ class Trainer:
         result = await self._while_running(self._training.evaluate)
         if result is None:
             result = await evaluate(self._config, self.policy)
-            result = replace(result, env_steps=self._training.snapshot_steps)
+            result = replace(result, env_steps=self._training.state.env_steps)
         return result
 
     async def call_envs(self, method: str, /, *args: Any, keep: bool = False, **keywords: Any) -> list[Any]:
@@ -161,17 +165,19 @@ def run(config: Config) -> Summary:
 
 
 @asynccontextmanager
-async def open_runner(config: Config, policy: "Policy | None" = None) -> "AsyncIterator[Sampler]":
+async def open_runner(config: Config, policy: "Policy | Team | None" = None) -> "AsyncIterator[Sampler]":
     """Sample episodes with no learner and no run folder, from a fresh policy unless one is given."""
     async with open_launcher(config) as launcher:
         standalone = await run_in_thread(importlib.import_module, "asyncrl.runs.standalone")
-        async with standalone.open_sampler(config, launcher, policy) as sampler:
+        async with standalone.open_sampler(
+            config, launcher, None if policy is None else policy.lineup()
+        ) as sampler:
             yield sampler
 
 
-async def evaluate(config: Config, policy: "Policy") -> EvaluationResult:
+async def evaluate(config: Config, policy: "Policy | Team") -> EvaluationResult:
     """Evaluate any policy as `config.evaluation` says, with no training and no run folder."""
     async with open_launcher(config.for_evaluation()) as launcher:
         standalone = await run_in_thread(importlib.import_module, "asyncrl.runs.standalone")
-        result: EvaluationResult = await standalone.evaluate_once(config, launcher, policy)
+        result: EvaluationResult = await standalone.evaluate_once(config, launcher, policy.lineup())
     return result

@@ -13,8 +13,7 @@ import pytest
 
 import asyncrl
 from asyncrl.config.section import merge
-from asyncrl.episodes.chunks import concatenate
-from asyncrl.learner import Learner
+from asyncrl.learner.pupil import Pupil
 
 ROOT = Path(__file__).parent.parent
 
@@ -52,9 +51,9 @@ class Batches(list):
 @pytest.fixture
 def batches(monkeypatch):
     """Every batch that the learner trains on."""
-    seen, update = Batches(), Learner._update
+    seen, learn = Batches(), Pupil.learn
     monkeypatch.setattr(
-        Learner, "_update", lambda self, parts: seen.append(concatenate(parts)) or update(self, parts)
+        Pupil, "learn", lambda self, chunks, *steps: seen.append(chunks) or learn(self, chunks, *steps)
     )
     return seen
 

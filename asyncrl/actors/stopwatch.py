@@ -15,6 +15,9 @@ class Stopwatch:
             self._total_s = self.seconds
             self._since = time.monotonic() if running else None
 
+    def add(self, seconds: float) -> None:
+        self._total_s += seconds
+
     @property
     def seconds(self) -> float:
         return self._total_s + (0.0 if self._since is None else time.monotonic() - self._since)

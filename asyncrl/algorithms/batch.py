@@ -9,9 +9,8 @@ from torch import Tensor
 
 from asyncrl.algorithms.devices import send
 from asyncrl.episodes.chunks import Array, Chunks
-from asyncrl.policies.connectors import REWARD, Connector
-from asyncrl.policies.encoders import Tensors
-from asyncrl.policies.policy import mask_tensor
+from asyncrl.policies.layers import Tensors
+from asyncrl.policies.player import mask_tensor
 
 
 class Batch(Struct):
@@ -30,23 +29,26 @@ class Batch(Struct):
     is_last: Tensor
 
     @classmethod
-    def from_chunks(cls, chunks: Chunks, to_learner: Connector, device: torch.device) -> Self:
+    def from_chunks(cls, chunks: Chunks, device: torch.device) -> Self:
         def tensor(array: Array) -> Tensor:
             return send(torch.from_numpy(array), device)
 
         rows = chunks.step_rows
         masks = mask_tensor(chunks.masks.take(rows, 0))
-        columns = {REWARD: torch.from_numpy(chunks.rewards)}
         return cls(
             inputs={name: tensor(column) for name, column in (chunks.observations | chunks.inputs).items()},
             rows=tensor(rows),
             masks=None if masks is None else send(masks, device),
             samples={name: tensor(column) for name, column in chunks.samples.items()},
             behaviour_log_probs=tensor(chunks.log_probs),
-            rewards=send((columns | to_learner(columns))[REWARD], device),
+            rewards=tensor(chunks.rewards),
             is_terminal=tensor(chunks.is_terminal),
             is_last=tensor(chunks.is_last),
         )
+
+    def discounts(self, gamma: float) -> Tensor:
+        """Gamma, or 0 where the episode terminated."""
+        return (~self.is_terminal).double() * gamma
 
 
 def select(columns: Tensors, rows: Tensor) -> Tensors:

@@ -32,3 +32,26 @@ def gae(
     """
     errors = rewards + discounts * next_values - values
     return discounted_sums(errors, torch.where(is_last, 0.0, gae_lambda * discounts))
+
+
+def vtrace(
+    rewards: Tensor,
+    discounts: Tensor,
+    values: Tensor,
+    next_values: Tensor,
+    is_last: Tensor,
+    ratios: Tensor,
+    *,
+    max_rho: float = 1.0,
+    max_trace: float = 1.0,
+    trace_lambda: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """V-trace value targets and policy advantages (Espeholt et al., 2018). The tensors are those of `gae`.
+
+    `ratios` is each action's probability now, over its probability when it was taken.
+    """
+    rhos, traces = ratios.clamp(max=max_rho), trace_lambda * ratios.clamp(max=max_trace)
+    errors = rewards + discounts * next_values - values
+    corrections = discounted_sums(rhos * errors, torch.where(is_last, 0.0, discounts * traces))
+    next_corrections = torch.where(is_last, 0.0, trace_lambda * corrections.roll(-1))
+    return values + corrections, rhos * (errors + discounts * next_corrections)

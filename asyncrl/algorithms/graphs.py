@@ -8,9 +8,11 @@ import torch
 from msgspec import Struct
 
 from asyncrl.actors.thread import check_cancelled
-from asyncrl.policies.encoders import Tensors
+from asyncrl.events import Event, RunWarning
+from asyncrl.policies.layers import Tensors
 
 _EAGER_CALLS = 3
+_MOST_SHAPES = 16
 _one_capture_at_a_time = threading.Lock()
 
 
@@ -27,9 +29,11 @@ class GradientStep:
     gets its own graph. The calls that warm it up are real steps, so nothing is trained on twice.
     """
 
-    def __init__(self, step: Callable[[Tensors], Tensors], device: torch.device, warn: Callable[[str], None]):
+    def __init__(
+        self, step: Callable[[Tensors], Tensors], device: torch.device, emit: Callable[[Event], None]
+    ):
         self.capture = device.type == "cuda"
-        self._step, self._warn = step, warn
+        self._step, self._emit = step, emit
         # Streams come from a small pool for each priority. This one must never be a runner's too.
         self._stream = torch.cuda.Stream(device, priority=-1) if self.capture else None  # type: ignore[no-untyped-call]
         self._calls: Counter[Hashable] = Counter()
@@ -44,6 +48,8 @@ class GradientStep:
         if not self.capture:
             return self._step(batch)
         shapes = tuple((name, column.shape) for name, column in batch.items())
+        if shapes not in self._calls and len(self._calls) >= _MOST_SHAPES:  # as where agents come and go
+            return self._step(batch)
         self._calls[shapes] += 1
         if self._calls[shapes] <= _EAGER_CALLS:
             return self._warm_up(batch)
@@ -52,7 +58,8 @@ class GradientStep:
                 self._graphs[shapes] = self._record(batch)
             except RuntimeError as error:
                 self.capture = False
-                self._warn(f"updates run eagerly, since they cannot be captured as a CUDA graph: {error}")
+                problem = f"updates run eagerly, since they cannot be captured as a CUDA graph: {error}"
+                self._emit(RunWarning(message=problem))
                 return self._step(batch)
         recorded = self._graphs[shapes]
         for name, column in batch.items():

@@ -1,6 +1,7 @@
 """Adam with gradient clipping, in a handful of calls however many layers there are."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -15,23 +16,33 @@ class Optimizer:
     second to import its compiler.
     """
 
-    def __init__(self, parameters: Iterable[nn.Parameter], max_grad_norm: float) -> None:
-        parameters = list(parameters)
-        self._max_grad_norm = max_grad_norm
-        self._weights = torch.cat([parameter.detach().flatten() for parameter in parameters])
-        self._gradient, self._momentum, self._variance = (torch.zeros_like(self._weights) for _ in range(3))
-        self.learning_rate = self._weights.new_zeros(())
+    def __init__(
+        self, parameters: Iterable[nn.Parameter], max_grad_norm: float, learning_rate: Tensor | None = None
+    ) -> None:
+        """Pass another optimizer's `learning_rate` to share it."""
+        self._parameters, self._max_grad_norm = list(parameters), max_grad_norm
+        self.weights = flatten(self._parameters)
+        self._gradient, self._momentum, self._variance = (torch.zeros_like(self.weights) for _ in range(3))
+        self.learning_rate = self.weights.new_zeros(()) if learning_rate is None else learning_rate
         """Change it in place, with `fill_`."""
-        self.steps = self._weights.new_zeros(())
+        self.steps = self.weights.new_zeros(())
         """The steps taken, skipped ones not counted."""
-        sizes = [parameter.numel() for parameter in parameters]
-        for parameter, weights, gradient in zip(
-            parameters,
-            self._weights.split_with_sizes(sizes),
-            self._gradient.split_with_sizes(sizes),
-            strict=True,
+        self.used = False
+        for parameter, gradient in zip(
+            self._parameters, _pieces(self._gradient, self._parameters), strict=True
         ):
-            parameter.data, parameter.grad = weights.view_as(parameter), gradient.view_as(parameter)
+            parameter.grad = gradient
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """What is computed within gives these parameters no gradients, which saves working them out."""
+        for parameter in self._parameters:
+            parameter.requires_grad = False
+        try:
+            yield
+        finally:
+            for parameter in self._parameters:
+                parameter.requires_grad = True
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors, to copy from or into."""
@@ -39,19 +50,20 @@ class Optimizer:
 
     def minimize(self, loss: Tensor) -> Tensor:
         """Take one step. Return the gradient's length before clipping: not finite if it was skipped."""
+        self.used = True
         self._gradient.zero_()
         loss.backward()  # type: ignore[no-untyped-call]
         norm: Tensor = torch.linalg.vector_norm(self._gradient)
         scale = (norm / self._max_grad_norm).clamp_(min=1)
         adam(
-            [self._weights],
+            [self.weights],
             [self._gradient],
             [self._momentum],
             [self._variance],
             [],
             [self.steps],
             fused=True,
-            capturable=self._weights.is_cuda,
+            capturable=self.weights.is_cuda,
             grad_scale=scale,
             found_inf=(scale - scale).nan_to_num_(1),  # 0 if it is finite, else 1
             amsgrad=False,
@@ -63,3 +75,16 @@ class Optimizer:
             maximize=False,
         )
         return norm
+
+
+def flatten(parameters: list[nn.Parameter]) -> Tensor:
+    """Move the parameters into one vector, of which they become views."""
+    flat = torch.cat([parameter.detach().flatten() for parameter in parameters])
+    for parameter, piece in zip(parameters, _pieces(flat, parameters), strict=True):
+        parameter.data = piece
+    return flat
+
+
+def _pieces(flat: Tensor, like: list[nn.Parameter]) -> list[Tensor]:
+    pieces = flat.split_with_sizes([parameter.numel() for parameter in like])
+    return [piece.view_as(parameter) for piece, parameter in zip(pieces, like, strict=True)]

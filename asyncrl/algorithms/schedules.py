@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from asyncrl.config import Schedule
+from asyncrl.config.values import Schedule
 
 
 def value_at(schedule: Schedule, env_steps: int) -> float:

@@ -9,12 +9,14 @@ from msgspec.structs import replace
 from asyncrl.cli.console import printable
 from asyncrl.config import Config, Faults
 from asyncrl.config.files import name_of
+from asyncrl.envs.leak_hunt import Hunt, hunt
 from asyncrl.envs.preflight import Findings, examine
 from asyncrl.machine import usable_cores
 from asyncrl.runs.launchers import open_launcher
 
 _STEP_TIMEOUT_S = 15
 _SAFETY_FACTOR = 50
+_LEAKS_SHOWN = 10
 _WANTED_STEPS_PER_S = 5000
 _MOST_SUGGESTED = {"process": 64, "task": 256}
 
@@ -39,6 +41,29 @@ def check(config: Config) -> int:
     lines += ["", "Suggested settings:", *(f"  {setting}" for setting in _suggestions(found, config))]
     print(printable("\n".join(lines)))
     return 0
+
+
+def check_leaks(config: Config, horizon: int | None) -> int:
+    async def look() -> Hunt:
+        async with open_launcher(config) as launcher:
+            print("Taking random steps, and tracing the env's memory.", flush=True)
+            return await hunt(config, launcher, horizon)
+
+    found = anyio.run(look, backend_options={"use_uvloop": True})
+    span = f"in {found.steps:,} steps and {found.episodes:,} episodes"
+    if not found.leaks:
+        print(f"No memory kept growing {span}.")
+        return 0
+    lines = [f"Memory kept growing {span}:"]
+    for leak in found.leaks[:_LEAKS_SHOWN]:
+        place = f"{leak.place}: {leak.code}" if leak.place else "outside Python, as in a C library"
+        lines.append(f"  {leak.size / found.steps:>10,.1f} bytes a step  {place}")
+    print(
+        printable(
+            "\n".join([*lines, "Until that is mended, faults.recycle_episodes rebuilds the env in time."])
+        )
+    )
+    return 1
 
 
 def _facts(found: Findings) -> Iterator[tuple[str, str]]:

@@ -15,6 +15,7 @@ from asyncrl.events import (
     EvaluationResult,
     EvaluationStart,
     Event,
+    Note,
     Progress,
     RunEnd,
     RunnerRestart,
@@ -96,6 +97,8 @@ class ConsoleView:
                 self._print(f"env {event.env_index} keeps failing, so the run goes on without it", "red")
             case RunnerRestart():
                 self._print(f"runner {event.worker_index} failed and is restarting\n{event.traceback}", "red")
+            case Note():
+                self._print(event.message)
             case RunWarning():
                 self._print(f"warning: {event.message}", "yellow")
             case RunEnd():

@@ -11,31 +11,32 @@ import anyio
 import numpy as np
 
 from asyncrl.cli.console import ConsoleView, warn
-from asyncrl.config import Config, load_config
-from asyncrl.config.files import is_description
+from asyncrl.config import PPO, Config, load_config
+from asyncrl.config.files import is_description, plain
 from asyncrl.config.section import merge
 from asyncrl.envs.errands import render
 from asyncrl.envs.pool import EnvPool
 from asyncrl.errors import ConfigError
-from asyncrl.evaluation.match import OnTick
+from asyncrl.evaluation.match import Audience, OnTick
 from asyncrl.events import EvaluationResult
-from asyncrl.runs.checkpoints import find_checkpoint
+from asyncrl.runs.checkpoints.files import find_checkpoint
+from asyncrl.runs.checkpoints.saving import lineup_from
 from asyncrl.runs.folder import config_path
 from asyncrl.runs.launchers import open_launcher
-from asyncrl.runs.saving import policy_from
+from asyncrl.runs.recordings import Recordings
 from asyncrl.runs.standalone import evaluate_once
 
 
 def evaluate(options: argparse.Namespace, overrides: dict[str, Any]) -> int:
     stored = find_checkpoint(options.run_dir, best=options.best, warn=warn)
     config = _config(options, overrides)
+    lineup = lineup_from(stored, config)
 
     async def play() -> EvaluationResult:
         async with open_launcher(config.for_evaluation()) as launcher:
-            with _filming(options.video) as on_tick:
-                return await evaluate_once(
-                    config, launcher, policy_from(stored), stored.env_steps, view.show, on_tick
-                )
+            with _filming(options.video) as on_tick, Recordings(options.record or Path()) as recordings:
+                audience = Audience(on_tick, recordings.write if options.record else None)
+                return await evaluate_once(config, launcher, lineup, stored.env_steps, view.show, audience)
 
     view = ConsoleView(config.stop)
     result = anyio.run(play, backend_options={"use_uvloop": True})
@@ -60,8 +61,10 @@ def _config(options: argparse.Namespace, overrides: dict[str, Any]) -> Config:
     if options.episodes is not None:
         evaluation |= {"duration": options.episodes, "duration_unit": "episodes"}
     folder = options.run_dir.parent.parent if options.run_dir.is_file() else options.run_dir
+    # These are for training, and may be Python objects that the folder cannot name.
+    unused = {"algorithm": PPO(), "callbacks": (), "runners": {"runner_class": None}}
     config = load_config(
-        config_path(folder), **merge({"device": "auto", "evaluation": evaluation}, overrides)
+        config_path(folder), **merge({**unused, "device": "auto", "evaluation": evaluation}, overrides)
     )
     used = config.for_evaluation()
     for key in ("env", "env_config"):
@@ -70,6 +73,10 @@ def _config(options: argparse.Namespace, overrides: dict[str, Any]) -> Config:
                 f"the run's {key} was a Python object, which its folder cannot name: "
                 f"give --{key.replace('_', '-')}, or use asyncrl.evaluate(config, policy)"
             )
+    if is_description(
+        [*plain(config.model).values(), *plain(config.connectors).values(), config.multi_agent.policy_mapping]
+    ):
+        raise ConfigError("the run's policy has Python objects in it: use asyncrl.evaluate(config, policy)")
     return config
 
 

@@ -6,39 +6,26 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-import msgspec
-import tomli_w
-
 from asyncrl.config import Config, load_config
-from asyncrl.config.section import Section, is_section, merge, settings
-from asyncrl.config.wording import field_docs
+from asyncrl.config.algorithms import ALGORITHMS
+from asyncrl.config.reference import SECTIONS, reference
+from asyncrl.config.section import Section, merge, settings
 from asyncrl.errors import ConfigError
 
-_TEXT = {"config", "env", "evaluation.env", "run_dir", "device"}
+_TEXT = {"config", "env", "evaluation.env", "run_dir", "device", "algorithm.recording", "evaluation.opponent"}
 _LISTS = {"model.hidden"}
 
 
-def document_settings(parser: argparse.ArgumentParser, section: type[Section] = Config) -> None:
+def document_settings(parser: argparse.ArgumentParser) -> None:
     """Add the settings to `--help`. They are read by `config_from`, so that the config checks them all."""
-    summary = (section.__doc__ or "").strip() if section.path else None
-    group = parser.add_argument_group(section.path or "settings", summary)
-    if name := getattr(section, "name", None):
-        group.add_argument(
-            f"--{section.path}.name", metavar="X", help=f"Which algorithm to use. Default: {name}."
+    for section, described in reference():
+        group = parser.add_argument_group(
+            section.path or "settings", section.__doc__ if section.path else None
         )
-    docs = field_docs(section)
-    for field in settings(section):
-        if is_section(field.type):
-            document_settings(parser, field.type)
-            continue
-        flag = (
-            "--"
-            + section.path_of(field.name).replace("_", "-")
-            + (".KEY" if field.name == "env_config" else "")
-        )
-        has_default = field.default not in (None, msgspec.NODEFAULT)
-        default = f" Default: {tomli_w.dumps({'x': field.default})[4:].strip()}." if has_default else ""
-        group.add_argument(flag, metavar="X", help=(docs[field.name] + default).replace("%", "%%"))
+        for setting in described:
+            flag = section.path_of(setting.name).replace("_", "-") + ".KEY" * (setting.accepts == "a table")
+            default = f" Default: {setting.default}." if setting.default else ""
+            group.add_argument(f"--{flag}", metavar="X", help=(setting.meaning + default).replace("%", "%%"))
 
 
 def config_from(words: Sequence[str]) -> Config:
@@ -110,14 +97,10 @@ def _value(key: str, values: list[str]) -> Any:
 
 def _setting(key: str) -> Any:
     """The type of the setting at a dotted path, or None if there is none."""
-    kind: Any = Config
-    for name in key.split("."):
-        kind = (
-            next((field.type for field in settings(kind) if field.name == name), None)
-            if is_section(kind)
-            else None
-        )
-    return kind
+    section, _, name = key.rpartition(".")
+    known: list[type[Section]] = [Config, *SECTIONS, *ALGORITHMS.values()]
+    tables = [table for table in known if table.path == section]
+    return next((field.type for table in tables for field in settings(table) if field.name == name), None)
 
 
 def _is_switch(key: str) -> bool:

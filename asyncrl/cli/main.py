@@ -81,11 +81,16 @@ def _parser() -> argparse.ArgumentParser:
         )
         command.add_argument("--best", action="store_true", help="Use the best policy, not the latest.")
     evaluate.add_argument("--episodes", metavar="N", help="Default: evaluation.duration, or 1 when watching.")
+    evaluate.add_argument("--record", metavar="FILE", type=Path, help="Add the episodes to a recording.")
     watch = evaluate.add_mutually_exclusive_group()
     watch.add_argument("--render", action="store_true", help="Show the env in its own window.")
     watch.add_argument("--video", metavar="FILE", type=Path, help="Record an .mp4 or .gif.")
     export.add_argument(
         "--format", choices=("pt2", "onnx"), help="Default: pt2 (torch.export), or by --output."
+    )
+    export.add_argument("--policy", metavar="NAME", help="Which policy, where a run has several.")
+    export.add_argument(
+        "--allow-imports", action="store_true", help="Import the model and connectors it names."
     )
     export.add_argument("--output", "-o", metavar="FILE", type=Path, help="Default: RUN_DIR/policy.FORMAT.")
     return parser

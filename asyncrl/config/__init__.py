@@ -1,17 +1,35 @@
 """Settings: the same frozen Structs in TOML, flags and Python."""
 
+from asyncrl.config.algorithms import BC, DQN, IMPALA, PPO, SAC, AlgorithmSettings, ReplaySettings
 from asyncrl.config.files import dump_config, load_config
-from asyncrl.config.schema import PPO, Checkpoint, Config, Evaluation, Faults, Model, Runners, Schedule, Stop
+from asyncrl.config.schema import (
+    Checkpoint,
+    Config,
+    Connectors,
+    Evaluation,
+    Faults,
+    Model,
+    MultiAgent,
+    Runners,
+    Stop,
+)
 
 __all__ = [
+    "BC",
+    "DQN",
+    "IMPALA",
     "PPO",
+    "SAC",
+    "AlgorithmSettings",
     "Checkpoint",
     "Config",
+    "Connectors",
     "Evaluation",
     "Faults",
     "Model",
+    "MultiAgent",
+    "ReplaySettings",
     "Runners",
-    "Schedule",
     "Stop",
     "dump_config",
     "load_config",

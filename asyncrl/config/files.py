@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from functools import partial
@@ -11,12 +12,22 @@ from typing import Any
 import tomli_w
 from msgspec.structs import asdict
 
-from asyncrl.config.schema import Config
+from asyncrl.config.schema import Config, Connectors
 from asyncrl.config.section import Section, merge
 from asyncrl.errors import ConfigError
 
 _NONE = "<None>"  # TOML has no null
 _OBJECT = "<object "
+_NAMING = {
+    "env",
+    "name",
+    "callbacks",
+    "encoder",
+    "network",
+    "runner_class",
+    "policy_mapping",
+    *Connectors.__struct_fields__,
+}
 
 
 def load_config(path: str | os.PathLike[str], /, **overrides: Any) -> Config:
@@ -37,7 +48,7 @@ def load_config(path: str | os.PathLike[str], /, **overrides: Any) -> Config:
 
 def dump_config(config: Config) -> str:
     """The config as TOML. An object that TOML cannot hold is written as a description, in angle brackets."""
-    return tomli_w.dumps(_plain(config))
+    return tomli_w.dumps(plain(config))
 
 
 def is_description(value: object) -> bool:
@@ -60,29 +71,49 @@ def name_of(value: object) -> str:
     )
 
 
-def _recorded_env(env: object) -> str:
-    """A name that finds the env again from any folder, or else its description."""
-    name = name_of(env)
-    location, _, factory = name.rpartition(":")
+def short_name(value: Any) -> Any:
+    """A recorded name, without what may differ between two ways to reach the same code."""
+    if isinstance(value, Mapping):
+        return {key: short_name(item) if key == "name" else item for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(short_name, value))
+    if not isinstance(value, str):
+        return value
+    location, _, item = value.removeprefix(_OBJECT).removesuffix(">").rpartition(":")
+    if not location or re.search(r"-v\d+$", item):  # an id is the same with or without its module
+        return item
+    return f"{re.split(r'[./]', location.removesuffix('.py'))[-1]}:{item}"
+
+
+def recorded(value: object) -> Any:
+    """For an env or a part: a name that finds it again from any folder, or else its description."""
+    if isinstance(value, Mapping):
+        return {key: recorded(item) if key == "name" else plain(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return list(map(recorded, value))
+    name = name_of(value)
+    location, _, item = name.rpartition(":")
     if location.endswith(".py"):
-        return f"{Path(location).expanduser().absolute()}:{factory}"
-    importable = isinstance(env, str) or not ("<" in name or location == "__main__" or inspect.ismethod(env))
+        return f"{Path(location).expanduser().absolute()}:{item}"
+    importable = isinstance(value, str) or not (
+        "<" in name or location == "__main__" or inspect.ismethod(value)
+    )
     return name if importable else f"{_OBJECT}{name}>"
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """Settings as what TOML can hold."""
     if isinstance(value, Section):
-        tag = {"name": value.name} if hasattr(value, "name") else {}
-        given = {key: item for key, item in (tag | asdict(value)).items() if item is not None}
-        return {key: _recorded_env(item) if key == "env" else _plain(item) for key, item in given.items()}
+        given = {key: item for key, item in asdict(value).items() if item is not None}
+        return {key: recorded(item) if key in _NAMING else plain(item) for key, item in given.items()}
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if getattr(value, "shape", None) == () and hasattr(value, "item"):  # a NumPy scalar
-        return _plain(value.item())
+        return plain(value.item())
     if isinstance(value, str | bool | int | float):
         return value
     return _NONE if value is None else f"{_OBJECT}{name_of(value)}>"

@@ -15,6 +15,28 @@ _OURS = {
     "algorithm.entropy_coef": "entropy_coeff entropy_coeff_schedule ent_coef",
     "algorithm.value_coef": "vf_loss_coeff vf_coef",
     "algorithm.max_grad_norm": "grad_clip",
+    "algorithm.batch_size": "train_batch_size train_batch_size_per_learner minibatch_size",
+    "algorithm.updates_per_step": "training_intensity gradient_steps train_freq",
+    "algorithm.warmup_steps": "num_steps_sampled_before_learning_starts learning_starts",
+    "algorithm.buffer_steps": "replay_buffer_config buffer_size",
+    "algorithm.n_step": "n_steps",
+    "algorithm.target_interval": "target_network_update_freq target_update_interval",
+    "algorithm.epsilon": "exploration_fraction exploration_final_eps exploration_initial_eps",
+    "algorithm.initial_temperature": "initial_alpha",
+    "algorithm.recording": "input_ offline_data",
+    "record": "output",
+    "callbacks": "callbacks_class callback",
+    "runners.runner_class": "env_runner_cls",
+    "connectors.env_to_policy": "env_to_module_connector",
+    "connectors.policy_to_env": "module_to_env_connector",
+    "connectors.to_learner": "learner_connector",
+    "multi_agent.policy_mapping": "policy_mapping_fn policies",
+    "multi_agent.frozen": "policies_to_train",
+    "model.memory": "use_lstm",
+    "model.memory_size": "lstm_cell_size lstm_hidden_size",
+    "model.sequence_steps": "max_seq_len",
+    "model.encoder": "features_extractor_class",
+    "model.network": "rl_module_spec custom_model",
     "model.hidden": "fcnet_hiddens net_arch",
     "model.activation": "fcnet_activation activation_fn",
     "model.normalize_observations": "observation_filter",
@@ -36,4 +58,7 @@ _OURS = {
     "env_config": "env_kwargs",
 }
 
-FOREIGN_NAMES = {theirs: ours for ours, names in _OURS.items() for theirs in names.split()}
+FOREIGN_NAMES = {
+    theirs: [ours for ours, names in _OURS.items() if theirs in names.split()]
+    for theirs in " ".join(_OURS.values()).split()
+}

@@ -1,80 +1,17 @@
 """Every setting. The docstrings are the text of `--help` and of the config reference."""
 
-from itertools import pairwise
-from typing import Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta, field
 from msgspec.structs import replace
 
-from asyncrl.config.section import EnvName, Section, merge
+from asyncrl.config.algorithms import PPO, AlgorithmSettings, Head, ReplaySettings
+from asyncrl.config.section import Section, merge
+from asyncrl.config.values import Count, EnvName, Natural, Part, Parts, Positive, Reward, Text
 from asyncrl.errors import ConfigError
 
 DEFAULT_ENV_STEPS = 1_000_000
-
-Count = Annotated[int, Meta(ge=1)]
-Natural = Annotated[int, Meta(ge=0)]
-Fraction = Annotated[float, Meta(ge=0, le=1)]
-Positive = Annotated[float, Meta(gt=0)]
-Weight = Annotated[float, Meta(ge=0, le=1000)]
-Reward = Annotated[float, Meta(ge=-1e30, le=1e30)]
-Schedule = Fraction | Annotated[tuple[tuple[Natural, Fraction], ...], Meta(min_length=1)]
-"""A constant, or `(env_steps, value)` points with straight lines between them."""
-
-
-class PPO(Section, frozen=True, kw_only=True):
-    """Proximal policy optimisation. A schedule is a number, or [[env_steps, value], ...] to interpolate."""
-
-    path = "algorithm"
-    name: ClassVar[str] = "ppo"
-
-    batch_steps: Count = 2048
-    """Env steps per update, however many envs there are."""
-    minibatch_size: Count | None = None
-    """Steps per gradient step. Default: 256, or the whole batch if that is smaller."""
-    epochs: Count | None = None
-    """Passes over each batch. Default: 10, or 4 with image observations."""
-    learning_rate: Schedule | None = None
-    """Adam's step size. Default: 0.001, or 0.00025 with image observations."""
-    anneal: bool = True
-    """Lower a constant learning rate in a straight line, to zero at stop.env_steps if that is set."""
-    gamma: Fraction = 0.99
-    """The discount per step."""
-    gae_lambda: Fraction = 0.95
-    """How far advantages look ahead: 0 trusts the value function, 1 trusts the rewards."""
-    clip: Schedule = 0.2
-    """How far one update may move an action's probability ratio from 1."""
-    entropy_coef: Schedule | None = None
-    """The weight of the bonus for exploring. Default: 0, or 0.01 with image observations."""
-    value_coef: Weight = 0.5
-    """The weight of the value loss."""
-    max_grad_norm: Positive = 0.5
-    """Longer gradients are scaled down to this length."""
-    clip_rewards: bool | None = None
-    """Learn from rewards clipped to [-1, 1]; reported returns stay unclipped. Default: only for Atari."""
-    max_policy_lag: Natural = 1
-    """Updates allowed between acting and learning. 0 is strictly on-policy; 1 overlaps the two."""
-
-    def check(self) -> None:
-        if self.minibatch_size is not None and self.minibatch_size > self.batch_steps:
-            raise ConfigError(
-                f"algorithm.minibatch_size = {self.minibatch_size}: "
-                f"expected at most algorithm.batch_steps ({self.batch_steps})"
-            )
-        for name in ("learning_rate", "clip", "entropy_coef"):
-            points = getattr(self, name)
-            if isinstance(points, tuple) and any(a[0] >= b[0] for a, b in pairwise(points)):
-                raise ConfigError(f"algorithm.{name} = {points}: the steps of a schedule must increase")
-
-    def resolved(self, *, images: bool, atari: bool) -> Self:
-        """A copy with the defaults that depend on the env filled in."""
-        defaults = {
-            "minibatch_size": min(256, self.batch_steps),
-            "epochs": 4 if images else 10,
-            "learning_rate": 2.5e-4 if images else 1e-3,
-            "entropy_coef": 0.01 if images else 0.0,
-            "clip_rewards": atari,
-        }
-        return replace(self, **{key: value for key, value in defaults.items() if getattr(self, key) is None})
 
 
 class Model(Section, frozen=True, kw_only=True):
@@ -83,17 +20,75 @@ class Model(Section, frozen=True, kw_only=True):
     path = "model"
 
     hidden: tuple[Count, ...] | None = None
-    """Layer widths of the policy MLP and of the value MLP. Default: [64, 64], or [] after a CNN alone."""
-    activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"
-    """The activation of the MLPs."""
+    """Layer widths of each MLP. Default: [64, 64], [256, 256] for sac, or [] after a CNN alone."""
+    activation: Literal["tanh", "relu", "elu", "silu"] | None = None
+    """The activation of the MLPs. Default: tanh, or relu for dqn and sac."""
     initial_std: Annotated[float, Meta(gt=0, le=1000)] = 0.5
-    """The deviation of continuous actions at the start, in units of half their range."""
+    """The deviation of continuous actions at the start, in units of half their range. sac does not use it."""
     normalize_observations: bool = True
-    """Scale Box observations by their running mean and deviation. Images are scaled by their bounds."""
+    """End connectors.env_to_policy with normalize, unless it is in that list already."""
+    memory: Literal["lstm"] | None = None
+    """Carry a state through each episode. For ppo and impala."""
+    memory_size: Annotated[int, Meta(ge=1, le=8192)] = 64
+    """The width of the LSTM."""
+    sequence_steps: Annotated[int, Meta(ge=1, le=1024)] = 8
+    """How many steps gradients flow back through the LSTM. Its state is carried further."""
+    encoder: Part = None
+    """Your own torch module from observations to features, built from the observation space."""
+    network: Part = None
+    """Your own whole network, built from the observation space and the number of outputs."""
 
-    def resolved(self, *, only_images: bool) -> Self:
-        """A copy with the defaults that depend on the env filled in."""
-        return replace(self, hidden=() if only_images else (64, 64)) if self.hidden is None else self
+    def check(self) -> None:
+        if self.network is not None and (self.encoder is not None or self.memory):
+            raise ConfigError("model.network is the whole network: leave out model.encoder and model.memory")
+
+    def resolved(self, head: Head, *, only_images: bool) -> Self:
+        """A copy with the defaults that depend on the env and the algorithm filled in."""
+        usual = (256, 256) if head == "squashed" else () if only_images and self.encoder is None else (64, 64)
+        activation = self.activation or ("tanh" if head == "stochastic" else "relu")
+        return replace(self, hidden=usual if self.hidden is None else self.hidden, activation=activation)
+
+
+class Connectors(Section, frozen=True, kw_only=True):
+    """Ordered pipelines. An item is a name, or a table of a name and its arguments."""
+
+    path = "connectors"
+
+    env_to_policy: Parts = ()
+    """For each observation, once. Built in: normalize, frame_stack, previous_action, previous_reward."""
+    policy_to_env: Parts = ()
+    """For each action, before it is scaled and clipped to its space."""
+    to_learner: Parts = ()
+    """For the rewards that are trained on. Built in: scale_rewards, clip_rewards."""
+
+
+class MultiAgent(Section, frozen=True, kw_only=True):
+    """Which policy plays which agent of a PettingZoo env."""
+
+    path = "multi_agent"
+
+    policy_mapping: Annotated[Any, Meta(title="a name or a table")] = "by_spaces"
+    """by_spaces, per_agent, a table from agent names (* is a wildcard) to policy names, or a function of
+    the agent's name and the episode's id."""
+    frozen: dict[str, Text] = field(default_factory=dict)
+    """Policies that do not learn: for each name, "random", or the run folder or checkpoint to load."""
+    self_play: bool = False
+    """In each game, one side learns, and an earlier snapshot plays the rest."""
+    sides: tuple[tuple[str, ...], ...] | None = None
+    """The agents of each side, for self-play and evaluation.opponent. Default: each agent is a side."""
+    pool_size: Annotated[int, Meta(ge=2, le=256)] = 8
+    """The snapshots kept for self-play: the newest, and others spread over the whole run."""
+    snapshot_batches: Count = 5
+    """Batches between snapshots."""
+
+    def check(self) -> None:
+        mapping = self.policy_mapping
+        is_table = isinstance(mapping, Mapping) and all(isinstance(name, str) for name in mapping.values())
+        if not (is_table or isinstance(mapping, str) or callable(mapping)):
+            raise ConfigError(
+                f"multi_agent.policy_mapping = {mapping!r:.80}: "
+                "expected by_spaces, per_agent, a table of policy names, or a function"
+            )
 
 
 class Runners(Section, frozen=True, kw_only=True):
@@ -110,8 +105,10 @@ class Runners(Section, frozen=True, kw_only=True):
     unpicklable envs). auto is task for async envs, else process."""
     envs_per_host: Count | None = None
     """Sub-envs in each host process. Default: chosen by timing the first env."""
-    placement: Literal["task"] = "task"
-    """Where runners live."""
+    placement: Literal["task", "process", "ray"] = "task"
+    """Where runners live: on the caller's loop, each in a process of its own, or on Ray actors."""
+    runner_class: Part = None
+    """Your own subclass of asyncrl.Runner."""
     queue_steps: Count | None = None
     """The most steps that wait for the learner. Default: all that max_policy_lag allows."""
     queue_mb: Positive = 512.0
@@ -172,6 +169,9 @@ class Evaluation(Section, frozen=True, kw_only=True):
     """Another env with the same spaces. Default: the training env."""
     env_config: dict[str, Any] = field(default_factory=dict)
     """Merged over the training env's env_config, unless evaluation has an env of its own."""
+    opponent: Text | None = None
+    """With many agents, who plays the other sides: "random", a frozen policy, a run folder or a checkpoint.
+    Default: random in self-play, and otherwise nobody."""
 
 
 class Checkpoint(Section, frozen=True, kw_only=True):
@@ -216,7 +216,7 @@ class Config(Section, frozen=True, kw_only=True):
     """Keyword arguments for an id or a factory; the items of the EnvContext."""
     seed: Natural = 0
     """The root of every random stream."""
-    run_dir: Annotated[str, Meta(min_length=1)] | None = None
+    run_dir: Text | None = None
     """The run folder. If it holds a checkpoint, that run continues. Default: a new folder under ./runs."""
     device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$", title="auto, cpu, cuda or cuda:N")] = (
         "auto"
@@ -226,8 +226,14 @@ class Config(Section, frozen=True, kw_only=True):
     """The same seed gives the same weights. Envs then step together, with no policy lag, which is slower."""
     tensorboard: bool = True
     """Write TensorBoard files in the run folder."""
-    algorithm: PPO = field(default_factory=PPO)
+    record: bool = False
+    """Write all training episodes to training.episodes in the run folder."""
+    callbacks: Parts = ()
+    """Your own subclasses of asyncrl.Callbacks."""
+    algorithm: AlgorithmSettings = field(default_factory=PPO)
     model: Model = field(default_factory=Model)
+    connectors: Connectors = field(default_factory=Connectors)
+    multi_agent: MultiAgent = field(default_factory=MultiAgent)
     runners: Runners = field(default_factory=Runners)
     faults: Faults = field(default_factory=Faults)
     evaluation: Evaluation = field(default_factory=Evaluation)
@@ -251,3 +257,17 @@ class Config(Section, frozen=True, kw_only=True):
             raise ConfigError(
                 "stop.eval_return needs evaluation, which evaluation.interval_steps = 0 switches off"
             )
+        if self.algorithm.name is None:
+            raise ConfigError(
+                "algorithm.name is required: give the Algorithm class that these settings are for"
+            )
+        if self.model.memory and isinstance(self.algorithm, ReplaySettings):
+            raise ConfigError(
+                "model.memory works with ppo and impala: with replay, use the frame_stack connector"
+            )
+        if self.algorithm.plays_back and self.stop.episode_return is not None:
+            raise ConfigError(
+                "stop.episode_return needs a training env: with a recording, use stop.eval_return"
+            )
+        if self.deterministic and self.runners.placement != "task":
+            raise ConfigError('deterministic needs runners.placement = "task": other runners race each other')

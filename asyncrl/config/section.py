@@ -1,7 +1,7 @@
 """The base of config Structs, which checks keys and values however the Struct is built."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from difflib import get_close_matches
 from functools import cache
 from typing import Any, ClassVar, TypeGuard
@@ -10,10 +10,9 @@ import msgspec
 from msgspec.structs import FieldInfo, force_setattr
 
 from asyncrl.config.foreign_names import FOREIGN_NAMES
+from asyncrl.config.values import EnvName, Part, Parts
 from asyncrl.config.wording import allowed_values
 from asyncrl.errors import ConfigError
-
-EnvName = str | Callable[..., Any]
 
 
 class _ChecksKeys(msgspec.StructMeta):
@@ -46,6 +45,11 @@ class Section(msgspec.Struct, metaclass=_ChecksKeys, frozen=True, kw_only=True):
         """Raise `ConfigError` for what the types of single fields cannot express."""
 
     @classmethod
+    def variant(cls, values: dict[str, Any]) -> "type[Section]":
+        """The Struct for a table with these values, which it may tidy."""
+        return cls
+
+    @classmethod
     def path_of(cls, key: str) -> str:
         return f"{cls.path}.{key}" if cls.path else key
 
@@ -73,6 +77,12 @@ def _convert(path: str, value: Any, kind: Any) -> Any:
         return _convert_section(path, value, kind)
     if kind in (EnvName, EnvName | None):
         return value if value is None and kind != EnvName else _convert_env(path, value)
+    if kind is Part:
+        return value if value is None else _check_part(path, value)
+    if kind is Parts:
+        return tuple(
+            _check_part(path, part) for part in (value if isinstance(value, list | tuple) else [value])
+        )
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     elif hasattr(value, "tolist"):  # NumPy scalars and arrays
@@ -94,31 +104,52 @@ def _convert_env(path: str, value: Any) -> Any:
     )
 
 
+def _check_part(path: str, value: Any) -> Any:
+    named = value.get("name") if isinstance(value, Mapping) else value
+    if named is None or isinstance(named, int | float | list | tuple):
+        raise ConfigError(
+            f"{path} = {value!r:.80}: expected a name such as 'file.py:Mine', or a table with a name"
+        )
+    return value.strip() if isinstance(value, str) else value
+
+
 def _convert_section(path: str, value: Any, section: type[Section]) -> Section:
     if isinstance(value, section):
         return value
-    name = getattr(section, "name", None)
-    if name and isinstance(value, str):
+    if "name" in section.__struct_fields__ and isinstance(value, str | type):
         value = {"name": value}
     if not isinstance(value, Mapping):
         raise ConfigError(f"{path} = {value!r}: expected a table of settings")
     values = {str(key): item for key, item in value.items()}
-    if name and str(given := values.pop("name", name)).strip().lower() != name:
-        raise ConfigError(f"{path}.name = {given!r}: expected {name}")
-    return section(**values)
+    return section.variant(values)(**values)
+
+
+def _descendants(section: type[Section]) -> list[type[Section]]:
+    return [table for child in section.__subclasses__() for table in (child, *_descendants(child))]
 
 
 def _unknown_key(section: type[Section], key: str) -> str:
     problem = f"unknown setting {section.path_of(key)!r}"
     spelled = key.lower().replace("-", "_")
+    tables = _descendants(Section)
     if spelled in FOREIGN_NAMES:
-        return f"{problem}: asyncrl calls it {FOREIGN_NAMES[spelled]}"
+        return f"{problem}: asyncrl calls it {_pick(FOREIGN_NAMES[spelled], section)}"
+    if any(table.path == section.path and key in table.__struct_fields__ for table in tables):
+        known = ", ".join(section.__struct_fields__)
+        return f"algorithm.{key} is not a setting of {section.__name__}, which has {known}"
     # A key in the wrong table is as common as a misspelt one, so look in all of them, this one first.
     paths = {
         name: table.path_of(name)
-        for table in (*reversed(Section.__subclasses__()), section)
+        for table in (*(table for table in reversed(tables) if table.path != section.path), section)
         for name in table.__struct_fields__
     }
     if nearest := get_close_matches(spelled, paths, n=1):
         return f"{problem}: did you mean {paths[nearest[0]]}?"
     return f"{problem}: expected one of {', '.join(section.__struct_fields__)}"
+
+
+def _pick(ours: list[str], section: type[Section]) -> str:
+    """Where a foreign name has several meanings, the one that this algorithm has."""
+    return next(
+        (path for path in reversed(ours) if path.split(".")[-1] in section.__struct_fields__), ours[0]
+    )

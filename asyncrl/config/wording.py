@@ -15,13 +15,14 @@ def allowed_values(kind: Any) -> str:
 
 def field_docs(section: type) -> dict[str, str]:
     """The docstring under each field of a Struct, on one line."""
-    definition = ast.parse(inspect.getsource(section)).body[0]
-    assert isinstance(definition, ast.ClassDef)
     docs = {}
-    for pair in pairwise(definition.body):
-        match pair:
-            case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
-                docs[name] = " ".join(text.split())
+    for table in (base for base in reversed(section.__mro__) if base.__module__.startswith("asyncrl.")):
+        definition = ast.parse(inspect.getsource(table)).body[0]
+        assert isinstance(definition, ast.ClassDef)
+        for pair in pairwise(definition.body):
+            match pair:
+                case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                    docs[name] = " ".join(text.split())
     return docs
 
 
@@ -37,6 +38,8 @@ def _describe(info: types.Type) -> str:
             return " or ".join(map(str, values))
         case types.VarTupleType(item_type=types.TupleType()):
             return "a list of [env_steps, value] points"
+        case types.VarTupleType(item_type=types.VarTupleType()):
+            return "a list of lists"
         case types.VarTupleType(item_type=item):
             return f"a list, each item {_describe(item)}"
         case types.BoolType():

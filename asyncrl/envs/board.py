@@ -26,6 +26,8 @@ IN_CREATE, IN_RESET, IN_STEP, IN_CLOSE = range(len(PHASES))
 NO_SEED = -1
 
 _CACHE_LINE = 64
+_MAILBOX_BYTES = 64 << 20
+"""Only the pages that are written to take memory."""
 
 
 class Board:
@@ -34,8 +36,10 @@ class Board:
     def __init__(self, descriptor: int, spec: EnvSpec, rows: int) -> None:
         leaves = (*spec.observation.leaves, *spec.action.leaves)
         fixed = [((), "u1"), ((), "u1"), ((), "i8"), ((), "f8"), ((spec.mask_size,), "?")]
+        fixed += [((), "i8"), ((0 if spec.agents is None else _MAILBOX_BYTES,), "u1")]
         arrays = _map(descriptor, rows, [*fixed, *((leaf.shape, leaf.dtype) for leaf in leaves)])
-        self.commands, self.outcomes, self.seeds, self.rewards, self.masks = arrays[: len(fixed)]
+        self.commands, self.outcomes, self.seeds, self.rewards, self.masks = arrays[:5]
+        self.mail_sizes, self.mail = arrays[5 : len(fixed)]
         by_name = {leaf.name: array for leaf, array in zip(leaves, arrays[len(fixed) :], strict=True)}
         self.observations = {leaf.name: by_name[leaf.name] for leaf in spec.observation.leaves}
         self.actions = {leaf.name: by_name[leaf.name] for leaf in spec.action.leaves}

@@ -38,7 +38,7 @@ def leaf_value(leaf: Leaf, observation: Any, shape: tuple[int, ...]) -> Array:
 def find_mask(observation: Any, info: Any) -> Any:
     """The action mask, in the env's own form, or None."""
     for holder in (observation, info):
-        if isinstance(holder, Mapping) and MASK_KEY in holder:
+        if type(holder) is not np.ndarray and isinstance(holder, Mapping) and MASK_KEY in holder:
             return holder[MASK_KEY]
     return None
 

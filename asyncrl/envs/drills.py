@@ -5,7 +5,7 @@ import os
 import random
 import time
 from collections.abc import Collection, Sequence
-from typing import Any, Literal, SupportsFloat, get_args
+from typing import Any, Literal, get_args
 
 import anyio
 import gymnasium
@@ -13,13 +13,13 @@ import numpy as np
 from gymnasium.envs.classic_control import CartPoleEnv
 from msgspec import Struct
 
+from asyncrl.envs.agents import is_multi_agent
 from asyncrl.envs.context import EnvContext
 from asyncrl.envs.protocol import AsyncEnv, is_async_env
 from asyncrl.errors import ConfigError
 from asyncrl.events import FaultPhase
 
 Kind = Literal["crash", "stall", "segfault", "exit", "nan"]
-StepResult = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
 
 _A_YEAR_S = 365 * 24 * 3600.0
 
@@ -58,7 +58,7 @@ class Fault(Struct, frozen=True):
 def inject_faults(
     env: Any, *faults: Fault, context: EnvContext | None = None, seed: int | None = None
 ) -> Any:
-    """Wrap a gymnasium env or an async one, so that it suffers `faults`. Those of "create" strike here.
+    """Wrap a gymnasium, PettingZoo or async env, so that it suffers `faults`. Those of "create" strike here.
 
     `context` is needed for faults that name `slots` or `lives`. The dice follow from `seed` and the
     context, so that a run is repeatable and yet each instance has luck of its own.
@@ -66,7 +66,7 @@ def inject_faults(
     striker = _Striker(faults, context, seed)
     if not is_async_env(env):
         striker.strike("create")
-        return _FaultyEnv(env, striker)
+        return _FaultySync(env, striker) if is_multi_agent(env) else _FaultyEnv(env, striker)
     return _build_async(env, striker) if striker.covers("create") else _FaultyAsyncEnv(env, striker)
 
 
@@ -147,40 +147,56 @@ class _Striker:
         return fault.kind == "nan"
 
 
-class _FaultyEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
-    def __init__(self, env: gymnasium.Env[Any, Any], striker: _Striker) -> None:
-        super().__init__(env)
-        self._striker = striker
+class _Faulty:
+    """Passes every attribute on to the env. An AEC env's data comes from `last`, so it is spoiled there."""
 
-    def reset(self, **keywords: Any) -> tuple[Any, dict[str, Any]]:
+    def __init__(self, env: Any, striker: _Striker) -> None:
+        self.env, self._striker, self._spoil_last = env, striker, False
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self.env, name)
+        if name == "last" and self._spoil_last:
+            self._spoil_last = False
+            return lambda: _nan_reward(value())
+        return value
+
+    def _after_reset(self, result: Any, spoil: bool) -> Any:
+        self._spoil_last = spoil
+        return (_all_nan(result[0]), result[1]) if spoil and result is not None else result
+
+    def _after_step(self, result: Any, spoil: bool) -> Any:
+        self._spoil_last |= spoil
+        return _nan_reward(result) if spoil and result is not None else result
+
+
+class _FaultySync(_Faulty):
+    def reset(self, *arguments: Any, **keywords: Any) -> Any:
         spoil = self._striker.strike("reset")
-        observation, info = self.env.reset(**keywords)
-        return _all_nan(observation) if spoil else observation, info
+        return self._after_reset(self.env.reset(*arguments, **keywords), spoil)
 
-    def step(self, action: Any) -> StepResult:
-        return _nan_reward(self.env.step(action)) if self._striker.strike("step") else self.env.step(action)
+    def step(self, action: Any) -> Any:
+        spoil = self._striker.strike("step")
+        return self._after_step(self.env.step(action), spoil) if spoil else self.env.step(action)
 
     def close(self) -> None:
         self._striker.strike("close")
         self.env.close()
 
 
-class _FaultyAsyncEnv:
-    def __init__(self, env: AsyncEnv, striker: _Striker) -> None:
-        self.env, self._striker = env, striker
+class _FaultyEnv(_FaultySync, gymnasium.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: gymnasium.Env[Any, Any], striker: _Striker) -> None:
+        gymnasium.Wrapper.__init__(self, env)
+        super().__init__(env, striker)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.env, name)
 
-    async def reset(self, **keywords: Any) -> tuple[Any, dict[str, Any]]:
+class _FaultyAsyncEnv(_Faulty):
+    async def reset(self, **keywords: Any) -> Any:
         spoil = await self._striker.strike_async("reset")
-        observation, info = await self.env.reset(**keywords)
-        return _all_nan(observation) if spoil else observation, info
+        return self._after_reset(await self.env.reset(**keywords), spoil)
 
-    async def step(self, action: Any) -> StepResult:
+    async def step(self, action: Any) -> Any:
         spoil = await self._striker.strike_async("step")
-        result = await self.env.step(action)
-        return _nan_reward(result) if spoil else result
+        return self._after_step(await self.env.step(action), spoil)
 
     async def close(self) -> None:
         await self._striker.strike_async("close")
@@ -193,8 +209,9 @@ async def _build_async(env: AsyncEnv, striker: _Striker) -> _FaultyAsyncEnv:
     return _FaultyAsyncEnv(env, striker)
 
 
-def _nan_reward(result: StepResult) -> StepResult:
-    return result[0], float("nan"), *result[2:]
+def _nan_reward(result: Any) -> Any:
+    nan = float("nan")
+    return result[0], dict.fromkeys(result[1], nan) if isinstance(result[1], dict) else nan, *result[2:]
 
 
 def _all_nan(observation: Any) -> Any:

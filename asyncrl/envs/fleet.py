@@ -154,7 +154,7 @@ class Fleet:
                 return
         member.state = State.UP
         self.placement.awaited.discard(member)
-        self.notices.append(Notice(self._slots(member), None))
+        self.notices.append(Notice(self._slots(member), None, after_fault=member.after_fault))
         if member.after_fault:
             identity = self._roster[member.index]
             self._emit(EnvRestart(**incidents.who(identity), restarts=identity.restarts))

@@ -90,7 +90,7 @@ class Instance:
 
     def _note_final_info(self, row: int, info: Any) -> None:
         numbers = (
-            (str(key).encode(errors="replace").decode(), float(value))
+            (f"info/{key}".encode(errors="replace").decode(), float(value))
             for key, value in (info.items() if isinstance(info, Mapping) else ())
             if isinstance(value, Real | np.bool_) and -1e300 < float(value) < 1e300
         )

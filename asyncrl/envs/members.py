@@ -62,3 +62,5 @@ class Notice(Struct):
     """None: a new instance is ready for its reset."""
     planned: bool = False
     """Whether it was recycled, which is no fault."""
+    after_fault: bool = False
+    """Whether the new instance is a restart."""

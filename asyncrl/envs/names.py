@@ -5,20 +5,19 @@ import importlib.util
 import re
 import sys
 from collections.abc import Callable
-from difflib import get_close_matches
 from functools import reduce
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
 
+from asyncrl.config.imports import load_module, suggest
 from asyncrl.envs.tracebacks import describe_error
 from asyncrl.errors import ConfigError, EnvError
 
 _ATARI_ID = re.compile(r"ALE/.*|[A-Za-z]+-v[04]")
+_PETTINGZOO_FAMILIES = ("classic/", "butterfly/", "sisl/", "atari/")
 
 
 def resolve(name: str) -> Registration | Callable[..., Any]:
@@ -31,7 +30,7 @@ def resolve(name: str) -> Registration | Callable[..., Any]:
             raise ConfigError(f"env {name!r} looks like a config file: use --config {name}")
         return _registration(item)
     try:
-        module = _load_file(location) if location.endswith(".py") else _import(location)
+        module = load_module(location)
     except ConfigError:
         raise
     except (Exception, SystemExit) as error:
@@ -41,7 +40,7 @@ def resolve(name: str) -> Registration | Callable[..., Any]:
     except AttributeError:
         if item.replace(".", "").isidentifier() and not _find_id(item):
             raise ConfigError(
-                f"env {name!r}: {location} has no {item!r}{_suggest(item, dir(module))}"
+                f"env {name!r}: {location} has no {item!r}{suggest(item, dir(module))}"
             ) from None
         return _registration(item)
     if not callable(factory):
@@ -51,16 +50,18 @@ def resolve(name: str) -> Registration | Callable[..., Any]:
     return factory  # type: ignore[no-any-return]
 
 
-def _registration(env_id: str) -> Registration:
+def _registration(env_id: str) -> Registration | Callable[..., Any]:
     importlib.import_module("asyncrl.envs.drills")  # registers our own ids
     if not _find_id(env_id) and _ATARI_ID.fullmatch(env_id) and importlib.util.find_spec("ale_py"):
         importlib.import_module("ale_py")
-    if found := _find_id(env_id):
+    if found := _find_id(env_id) or _pettingzoo_factory(env_id):
         return found
     if env_id.startswith("ALE/") and "ale_py" not in sys.modules:
         raise ConfigError(f"env {env_id!r} needs the Atari extra: pip install ale-py")
+    if env_id.startswith(_PETTINGZOO_FAMILIES) and "pettingzoo" not in sys.modules:
+        raise ConfigError(f"env {env_id!r} needs the pettingzoo extra: pip install pettingzoo pygame-ce")
     forms = ": name your own as module:Id-v0, module:factory or file.py:factory"
-    raise ConfigError(f"unknown env {env_id!r}{_suggest(env_id, list(gymnasium.registry)) or forms}")
+    raise ConfigError(f"unknown env {env_id!r}{suggest(env_id, list(gymnasium.registry)) or forms}")
 
 
 def _find_id(env_id: str) -> Registration | None:
@@ -74,38 +75,14 @@ def _find_id(env_id: str) -> Registration | None:
     return gymnasium.registry.get(get_env_id(namespace, name, version))
 
 
-def _suggest(name: str, known: list[str]) -> str:
-    by_lower = {item.lower(): item for item in known}
-    nearest = get_close_matches(name.lower(), by_lower, n=1)
-    return f": did you mean {by_lower[nearest[0]]!r}?" if nearest else ""
+def _pettingzoo_factory(env_id: str) -> Callable[..., Any] | None:
+    """Its parallel form where it has one, which takes fewer calls."""
+    if "/" not in env_id or not importlib.util.find_spec("pettingzoo"):
+        return None
+    import pettingzoo  # an extra
 
-
-def _import(name: str) -> ModuleType:
-    """Only a missing module is a bad name. An error inside the user's module passes through."""
-    if not all(name.split(".")):
-        raise ConfigError(f"{name!r} is not the name of a module")
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):
-            raise
-        raise ConfigError(f"cannot import {name!r} for the env: no module named {error.name!r}") from None
-
-
-def _load_file(location: str) -> ModuleType:
-    path = Path(location).expanduser().resolve()
-    if not path.is_file():
-        raise ConfigError(f"the env's file {location} does not exist")
-    name = "asyncrl_file_" + re.sub(r"\W", "_", str(path))
-    if name not in sys.modules:
-        if str(path.parent) not in sys.path:  # so that it can import its neighbours, as a script can
-            sys.path.append(str(path.parent))
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None and spec.loader is not None
-        sys.modules[name] = module = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(module)
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
+    for registry in (pettingzoo.parallel_registry, pettingzoo.aec_registry):
+        if found := registry.get(re.sub(r"_(v\d+)$", r"-\1", env_id)):
+            make: Callable[..., Any] = found.make
+            return make
+    return None

@@ -6,7 +6,6 @@ from typing import Any
 
 import anyio
 import numpy as np
-from msgspec import Struct
 
 from asyncrl.actors.supervisor import unwrapped_errors
 from asyncrl.config import Config, Faults
@@ -16,34 +15,21 @@ from asyncrl.envs.errands import Errand
 from asyncrl.envs.fleet import Fleet
 from asyncrl.envs.hosts.host import Host
 from asyncrl.envs.hosts.launcher import Launcher
+from asyncrl.envs.mail import MOVES, Mailboxes
 from asyncrl.envs.members import Notice, State
 from asyncrl.envs.messages import Done, Failed, Tick
+from asyncrl.envs.results import Results, read_agents
 from asyncrl.envs.roster import Roster
 from asyncrl.envs.vitals import Vitals
 from asyncrl.episodes.chunks import Array, Columns, take
 from asyncrl.events import Event, FaultPhase, RunWarning
+from asyncrl.live import SlotStatus
 
 _BURSTS, _SMALLEST_BURST = 16, 16
 _INSPECT_S = 0.05
 _INSPECTIONS_PER_TRIM = 4
 # At shutdown: finish the call in progress; then break it off and close; then be killed.
 _FINISH_S, _CLOSE_S, _KILL_S = 0.5, 2.5, 1.0
-
-
-class Results(Struct):
-    """One new observation for each of `slots`. The arrays are copies, and their values have been checked."""
-
-    slots: Array
-    outcomes: Array
-    observations: Columns
-    rewards: Array
-    masks: Array
-
-    def take(self, rows: Array) -> "Results":
-        observations = take(self.observations, rows)
-        return Results(
-            self.slots[rows], self.outcomes[rows], observations, self.rewards[rows], self.masks[rows]
-        )
 
 
 class EnvPool:
@@ -56,11 +42,12 @@ class EnvPool:
         assert fleet.spec is not None and fleet.trail is not None
         self.spec, self.wake = fleet.spec, fleet.wake
         self.size = len(fleet.members) * self.spec.width
-        self.vitals = Vitals(fleet, roster, faults)
+        self.in_evaluation = roster[0].in_evaluation
         self.timed = False
         """Set this to have `last_call` tell the time."""
         self._fleet, self._trail, self._board = fleet, fleet.trail, fleet.memory.board(fleet.spec)
-        self._check = ValueCheck(self.spec)
+        self._check, self._vitals = ValueCheck(self.spec), Vitals(fleet, roster, faults)
+        self._mailboxes = None if self.spec.agents is None else Mailboxes(self._board)
         self._member_of = np.arange(self.size) // self.spec.width
         self._queued = np.zeros(self.size, np.uint8)
         self._recycle_after = faults.recycle_episodes
@@ -92,6 +79,12 @@ class EnvPool:
         """How long the first host's last tick took."""
         return self._fleet.hosts[0].last_tick
 
+    def slots(self) -> list[SlotStatus]:
+        return self._vitals.read()
+
+    def episode_seed(self, slot: int) -> int:
+        return int(self._board.seeds[slot])
+
     def final_info(self, slot: int) -> dict[str, float]:
         """The numbers in the last `info` of the episode that has just ended in `slot`."""
         return self._fleet.final_infos.pop(slot, {})
@@ -111,8 +104,12 @@ class EnvPool:
 
     def step(self, slots: Array, actions: Columns) -> None:
         self._queued[slots] = STEP
-        for name, column in actions.items():
-            self._board.actions[name][slots] = column
+        if self._mailboxes is None:
+            for name, column in actions.items():
+                self._board.actions[name][slots] = column
+        else:
+            for slot, moves in zip(slots.tolist(), actions[MOVES].tolist(), strict=True):
+                self._mailboxes.write(slot, moves)
         self._trail.note_actions(slots, actions)
 
     def submit(self) -> None:
@@ -176,13 +173,19 @@ class EnvPool:
     def _without_bad_data(self, results: Results) -> Results:
         live = results.outcomes < TERMINATED
         problems = self._check.problems(results.observations, results.rewards, results.masks, live)
+        if self._mailboxes is not None:
+            results.agents = read_agents(self._mailboxes, results.slots, self._trail.kinds)
+            for agents in results.agents:
+                problems |= {
+                    int(results.slots.searchsorted(s)): text for s, text in agents.problems().items()
+                }
         if not problems:
             return results
         # One fault for each instance, however many rows of a VectorEnv are bad.
         for index, row in {results.slots.item(row) // self.spec.width: row for row in problems}.items():
             phase: FaultPhase = "reset" if results.outcomes[row] == STARTED else "step"
             self._fleet.fail(Failed(index, "bad_data", phase, problems[row]), slot=results.slots.item(row))
-        return results.take(np.delete(np.arange(len(live)), list(problems)))
+        return self._without_bad_data(results.take(np.delete(np.arange(len(live)), list(problems))))
 
 
 @asynccontextmanager

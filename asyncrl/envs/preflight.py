@@ -1,7 +1,6 @@
 """A quick look at an env before a long run: one instance, on the same path that training uses."""
 
 import copy
-import hashlib
 import time
 from functools import partial
 from statistics import median
@@ -11,18 +10,15 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 from msgspec import Struct
-from msgspec.structs import replace
 
 from asyncrl.config import Config
-from asyncrl.envs.board import TERMINATED
+from asyncrl.envs.agents import is_multi_agent
 from asyncrl.envs.hosts.launcher import Launcher
 from asyncrl.envs.layout import needs_own_host
-from asyncrl.envs.messages import Done
-from asyncrl.envs.pool import EnvPool, Results, open_pool
 from asyncrl.envs.protocol import is_async_env
-from asyncrl.envs.roster import Roster
-from asyncrl.envs.spaces import BoxLeaf, ChoiceLeaf, EnvSpec
-from asyncrl.episodes.chunks import Array, Columns
+from asyncrl.envs.spaces import EnvSpec
+from asyncrl.envs.walker import Walker, open_walker, random_actions
+from asyncrl.episodes.chunks import Columns
 
 _MOST_STEPS, _MOST_S = 1200, 2.0
 _REPLAYED_STEPS, _REPLAYED_S = 20, 0.5
@@ -52,18 +48,24 @@ class Findings(Struct, kw_only=True):
 
 async def examine(config: Config, launcher: Launcher) -> Findings:
     """Raises `EnvError` at the first fault, and `ConfigError` if the env cannot be trained on."""
-    config = replace(config, faults=replace(config.faults, restart_envs=False, recycle_episodes=None))
     began = time.monotonic()
-    async with open_pool(config, Roster.split(1, 1, config.seed)[0], launcher, lambda _: None) as pool:
-        build_s = time.monotonic() - began
+    async with open_walker(config, launcher) as walker:
+        build_s, pool = time.monotonic() - began, walker.pool
         [(observation_space, action_space)] = await pool.ask(_spaces)
-        pool.collect()  # the notice that the env is ready
-        pool.timed = True
-        walker = _Walker(pool, observation_space)
-        first = await walker.walk(1, _REPLAYED_STEPS, _REPLAYED_S)
-        again, other = [await walker.walk(seed, len(first) - 1, np.inf) for seed in (1, 2)]
-        await walker.walk(3, _MOST_STEPS, _MOST_S)
-        dtypes = await walker.raw_dtypes()
+        boxes = {
+            leaf.name: box
+            for leaf in pool.spec.observation.leaves
+            if isinstance(box := leaf.pick(observation_space), spaces.Box)
+        }
+        out_of_bounds: set[str] = set()
+        walker.on_results = lambda results: out_of_bounds.update(_outside(boxes, results.observations))
+        first = [await walker.start(1), *await walker.walk(_REPLAYED_STEPS, _REPLAYED_S)]
+        again, other = [
+            [await walker.start(seed), *await walker.walk(len(first) - 1, np.inf)] for seed in (1, 2)
+        ]
+        await walker.start(3)
+        await walker.walk(_MOST_STEPS, _MOST_S)
+        dtypes = await _wrong_dtypes(walker, boxes) if boxes else {}
     return Findings(
         mode=launcher.mode,
         spec=pool.spec,
@@ -80,97 +82,42 @@ async def examine(config: Config, launcher: Launcher) -> Findings:
         repeatable=first == again,
         varies=first != other,
         wrong_dtypes=dtypes,
-        out_of_bounds=sorted(walker.out_of_bounds),
+        out_of_bounds=sorted(out_of_bounds),
     )
 
 
-class _Walker:
-    """Takes random actions that the masks allow, and notes what it sees."""
-
-    def __init__(self, pool: EnvPool, observation_space: Any) -> None:
-        self.resets: list[Done] = []
-        self.steps: list[Done] = []
-        self.episodes, self.masked = 0, False
-        self.out_of_bounds: set[str] = set()
-        self._pool, self._slots = pool, np.arange(pool.size)
-        self._boxes = {
-            leaf.name: box
-            for leaf in pool.spec.observation.leaves
-            if isinstance(box := leaf.pick(observation_space), spaces.Box)
-        }
-
-    async def walk(self, seed: int, steps: int, limit_s: float) -> list[bytes]:
-        """Return what each tick gave. The actions are the same whatever the env's seed."""
-        pool, random, deadline = self._pool, np.random.default_rng(0), time.monotonic() + limit_s
-        results = await self._reset(seed)
-        trace = [_digest(results)]
-        while len(trace) <= steps and (len(trace) < 3 or time.monotonic() < deadline):
-            ended = results.outcomes >= TERMINATED
-            self.episodes += int(ended.sum())
-            if ended.any():  # starting all afresh suits every autoreset mode
-                results = await self._reset(seed + len(trace))
-            pool.step(self._slots, _random_actions(pool.spec, results.masks, random))
-            results = await self._tick(self.steps)
-            trace.append(_digest(results))
-        return trace
-
-    async def raw_dtypes(self) -> dict[str, str]:
-        """The board converts dtypes, so this looks at one step and one reset directly."""
-        spec = self._pool.spec
-        actions = _random_actions(spec, (await self._reset(4)).masks, np.random.default_rng(0))
-        [observations] = await self._pool.ask(partial(_raw_observations, spec, actions))
-        values = (
-            (leaf, leaf.pick(observation)) for observation in observations for leaf in spec.observation.leaves
-        )
-        return {
-            leaf.name: str(getattr(value, "dtype", type(value).__name__))
-            for leaf, value in values
-            if leaf.name in self._boxes and getattr(value, "dtype", None) != np.dtype(leaf.dtype)
-        }
-
-    async def _reset(self, seed: int) -> Results:
-        self._pool.reset(self._slots, seed)
-        return await self._tick(self.resets)
-
-    async def _tick(self, timings: list[Done]) -> Results:
-        pool = self._pool
-        while True:
-            results, _ = pool.collect()
-            if len(results.slots):
-                break
-            pool.submit()
-            await pool.wait()
-        assert pool.last_call is not None
-        timings.append(pool.last_call)
-        self.masked |= not results.masks.all()
-        for name, box in self._boxes.items():
-            if ((results.observations[name] < box.low) | (results.observations[name] > box.high)).any():
-                self.out_of_bounds.add(name)
-        return results
+def _outside(boxes: dict[str, spaces.Box], observations: Columns) -> list[str]:
+    return [
+        name
+        for name, box in boxes.items()
+        if ((observations[name] < box.low) | (observations[name] > box.high)).any()
+    ]
 
 
-def _digest(results: Results) -> bytes:
-    return hashlib.sha1(
-        b"".join(a.tobytes() for a in (*results.observations.values(), results.rewards))
-    ).digest()
-
-
-def _random_actions(spec: EnvSpec, masks: Array, random: np.random.Generator) -> Columns:
-    actions, scores = {}, iter(np.split(masks + random.random(masks.shape), spec.choice_starts[1:], axis=1))
-    for leaf in spec.action.leaves:
-        if isinstance(leaf, ChoiceLeaf):
-            values = np.stack([next(scores).argmax(1) + start for start in leaf.starts], 1)
-        else:
-            assert isinstance(leaf, BoxLeaf)
-            low, high = np.array(leaf.low), np.array(leaf.high)
-            values = random.uniform(low.clip(-1e3, 1e3), high.clip(-1e3, 1e3), (len(masks), leaf.size)).clip(
-                low, high
-            )
-        actions[leaf.name] = values.reshape(len(masks), *leaf.shape).astype(leaf.dtype)
-    return actions
+async def _wrong_dtypes(walker: Walker, boxes: dict[str, spaces.Box]) -> dict[str, str]:
+    """The board converts dtypes, so this looks at one step and one reset directly."""
+    spec = walker.pool.spec
+    await walker.start(4)
+    actions = random_actions(spec, walker.latest.masks, np.random.default_rng(0))
+    [observations] = await walker.pool.ask(partial(_raw_observations, spec, actions))
+    values = (
+        (leaf, leaf.pick(observation)) for observation in observations for leaf in spec.observation.leaves
+    )
+    return {
+        leaf.name: str(getattr(value, "dtype", type(value).__name__))
+        for leaf, value in values
+        if leaf.name in boxes and getattr(value, "dtype", None) != np.dtype(leaf.dtype)
+    }
 
 
 def _spaces(env: Any) -> tuple[Any, Any]:
+    if is_multi_agent(env):
+        agents = getattr(env, "possible_agents", None) or ()
+        of = [
+            {str(agent): space(agent) for agent in agents} or "as its agents join"
+            for space in (env.observation_space, env.action_space)
+        ]
+        return of[0], of[1]
     prefix = "single_" if isinstance(env, VectorEnv) else ""
     return getattr(env, f"{prefix}observation_space"), getattr(env, f"{prefix}action_space")
 

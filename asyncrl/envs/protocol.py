@@ -1,9 +1,12 @@
 """The interface of async envs."""
 
 import inspect
-from typing import Any, Protocol, SupportsFloat
+from collections.abc import Coroutine
+from typing import Any, Protocol, SupportsFloat, TypeVar
 
 from gymnasium import Space
+
+T = TypeVar("T")
 
 
 class AsyncEnv(Protocol):
@@ -30,3 +33,13 @@ class AsyncEnv(Protocol):
 def is_async_env(env: object) -> bool:
     """Whether an env, or an env class, has an `async def step`."""
     return inspect.iscoroutinefunction(getattr(env, "step", None))
+
+
+def run_at_once(work: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine that never suspends, so that code for async envs serves the others too."""
+    try:
+        work.send(None)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+    raise AssertionError("the coroutine suspended")

@@ -60,6 +60,10 @@ class Roster:
         """Move on to the next instance at `index`."""
         self.identities[index] = replace(self.identities[index], restarts=self.identities[index].restarts + 1)
 
+    def catch_up(self, restarts: Sequence[int]) -> None:
+        """With a copy of this roster that a runner elsewhere has moved on."""
+        self.identities = [replace(i, restarts=n) for i, n in zip(self.identities, restarts, strict=True)]
+
     def renew_all(self, *, after_failure: bool = True) -> None:
         """Move every sub-env on, for a runner that starts again."""
         self.identities = [

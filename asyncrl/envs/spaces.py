@@ -9,6 +9,7 @@ from gymnasium import spaces
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from asyncrl.episodes.nesting import nest
 from asyncrl.errors import ConfigError
 
 _SUPPORTED = "Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them"
@@ -78,7 +79,26 @@ class Space(Struct, frozen=True):
 
     def nest(self, columns: Mapping[str, Any]) -> Any:
         """Arrange one value for each leaf as the space does."""
-        return _fill(self.nesting, columns)
+        return nest(self.nesting, columns)
+
+    def with_leaf(self, leaf: Leaf) -> "Space":
+        """With `leaf` in place of the one of its name. If it is new, the space becomes a dict by name."""
+        leaves = {old.name: old for old in self.leaves} | {leaf.name: leaf}
+        is_new = len(leaves) > len(self.leaves)
+        return Space(tuple(leaves.values()), {name: name for name in leaves} if is_new else self.nesting)
+
+    def with_box(self, name: str, shape: tuple[int, ...]) -> "Space":
+        """With a column of floats of this shape: a new one, or in place of the one of that name."""
+        return self.with_leaf(BoxLeaf(name, (), tuple(shape), "float32"))
+
+    def to_gymnasium(self) -> Any:
+        """Boxes come back unbounded, but for images."""
+        return nest(
+            self.nesting, {leaf.name: _as_space(leaf) for leaf in self.leaves}, spaces.Dict, spaces.Tuple
+        )
+
+
+NO_SPACE = Space((), None)
 
 
 class EnvSpec(Struct, frozen=True):
@@ -88,6 +108,8 @@ class EnvSpec(Struct, frozen=True):
     action: Space
     width: int = 1
     """Sub-envs in one instance: more than 1 for a VectorEnv."""
+    agents: "dict[str, EnvSpec] | None" = None
+    """Set for a multi-agent env, which has no spaces of its own: those of its `possible_agents`, if any."""
 
     @property
     def mask_size(self) -> int:
@@ -102,12 +124,17 @@ class EnvSpec(Struct, frozen=True):
         """Say how `other` is unlike this, if it is."""
         if other == self:
             return None
-        ours, theirs = (
-            (*spec.observation.leaves, *spec.action.leaves, f"{spec.width} sub-envs")
-            for spec in (self, other)
-        )
+        ours, theirs = self._facts(), other._facts()
         expected, found = next(((a, b) for a, b in zip(ours, theirs, strict=False) if a != b), (self, other))
         return f"expected {expected}, found {found}"
+
+    def _facts(self) -> list[Any]:
+        if self.agents is None:
+            return [*self.observation.leaves, *self.action.leaves, f"{self.width} sub-envs"]
+        return [
+            f"the agents {list(self.agents)}",
+            *(fact for spec in self.agents.values() for fact in spec._facts()),
+        ]
 
 
 def describe(observation_space: Any, action_space: Any, width: int = 1) -> EnvSpec:
@@ -168,9 +195,13 @@ def channels_last(shape: tuple[int, ...]) -> bool:
     return last <= first
 
 
-def _fill(nesting: Any, values: Mapping[str, Any]) -> Any:
-    if isinstance(nesting, str):
-        return values[nesting]
-    if isinstance(nesting, dict):
-        return {key: _fill(part, values) for key, part in nesting.items()}
-    return tuple(_fill(part, values) for part in nesting)
+def _as_space(leaf: Leaf) -> Any:
+    dtype: Any = np.dtype(leaf.dtype)
+    if isinstance(leaf, ChoiceLeaf):
+        sizes, starts = np.reshape(leaf.sizes, leaf.shape), np.reshape(leaf.starts, leaf.shape)
+        if not leaf.shape:
+            return spaces.Discrete(int(sizes), start=int(starts))
+        return spaces.MultiDiscrete(sizes, dtype, start=starts)
+    if isinstance(leaf, ImageLeaf) and leaf.peak:
+        return spaces.Box(0, leaf.peak, leaf.shape, np.float32)
+    return spaces.Box(-np.inf, np.inf, leaf.shape, np.float32)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from asyncrl.envs.board import NO_SEED, Board
+from asyncrl.envs.mail import MOVES, Kind
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.episodes.chunks import Array, Columns
 
@@ -19,9 +20,11 @@ class Trail:
         self.steps = np.zeros(slots, np.int64)
         """The steps that each slot has completed, over all of its instances."""
         self._episode_starts = np.zeros(slots, np.int64)
+        self.kinds: dict[int, Kind] = {}
+        """The spaces of all the agents seen so far, in a multi-agent env."""
+        columns = board.actions if spec.agents is None else {MOVES: np.empty(slots, object)}
         self._actions = {
-            name: np.zeros((_ACTIONS_KEPT, *column.shape), column.dtype)
-            for name, column in board.actions.items()
+            name: np.zeros((_ACTIONS_KEPT, *column.shape), column.dtype) for name, column in columns.items()
         }
 
     def note_reset(self, slots: Array) -> None:
@@ -49,9 +52,16 @@ class Trail:
 
     def _action(self, position: int, slot: int) -> Any:
         values = {name: ring[position, slot] for name, ring in self._actions.items()}
-        return self._spec.action.nest(
-            {
-                name: (v if v.size <= _LARGEST_ACTION else v.flat[:_LARGEST_ACTION]).tolist()
-                for name, v in values.items()
+        if MOVES in values:
+            return {
+                move.agent: _shown(self.kinds[move.kind].unpack_action(move.action)) for move in values[MOVES]
             }
-        )
+        return _shown(self._spec.action.nest(values))
+
+
+def _shown(action: Any) -> Any:
+    if isinstance(action, dict):
+        return {key: _shown(part) for key, part in action.items()}
+    if isinstance(action, tuple):
+        return tuple(map(_shown, action))
+    return (action if action.size <= _LARGEST_ACTION else action.flat[:_LARGEST_ACTION]).tolist()

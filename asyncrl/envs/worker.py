@@ -9,6 +9,7 @@ from typing import Any
 from gymnasium.vector import VectorEnv
 from msgspec.structs import asdict
 
+from asyncrl.envs.agents import AgentsInstance, describe_agents, is_multi_agent
 from asyncrl.envs.board import IN_CLOSE, IN_CREATE, IN_STEP, PHASES, SharedMemory
 from asyncrl.envs.checks import BadData
 from asyncrl.envs.errands import unwrap, wrap
@@ -103,7 +104,13 @@ class Worker:
                 raise ConfigError(f"all sub-envs must have the same spaces and size: {difference}")
             for errand in request.setup:
                 await self._run_errand(errand, env)
-            kind = VectorInstance if isinstance(env, VectorEnv) else Instance
+            kind = (
+                VectorInstance
+                if isinstance(env, VectorEnv)
+                else Instance
+                if spec.agents is None
+                else AgentsInstance
+            )
             self._instances[index] = kind(
                 env, spec, self._memory, index, request.identity.seed, self._final_infos
             )
@@ -174,4 +181,4 @@ def _describe(env: Any) -> EnvSpec:
             raise ConfigError(
                 f"the env is a {type(env).__name__}, which has no {name}: return a gymnasium env"
             )
-    return describe(env.observation_space, env.action_space)
+    return describe_agents(env) if is_multi_agent(env) else describe(env.observation_space, env.action_space)

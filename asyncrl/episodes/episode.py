@@ -44,6 +44,14 @@ class Episode(Struct, kw_only=True, eq=False):
     start: int = 0
     """How many steps of the episode came before this part."""
     env_index: int = 0
+    in_evaluation: bool = False
+    metrics: dict[str, float] = {}
+    """For callbacks to fill. The mean of each is reported as `custom/<key>`."""
+    trajectories: "list[Episode]" = []
+    """In a multi-agent env: one for each life of each agent. The episode itself then has only `rewards`."""
+    agent: str | None = None
+    """Whose trajectory this is."""
+    policy: str | None = None
 
     def __len__(self) -> int:
         return len(self.rewards)

@@ -10,15 +10,15 @@ from msgspec import Struct
 class Score(Struct, gc=False):
     episode_return: float
     length: int
-    info: dict[str, float]
-    """The numbers in its final `info`."""
+    metrics: dict[str, float]
+    """`info/<key>` from its final `info`, `custom/<key>` from callbacks, and `return/<policy>`."""
     env_index: int
 
 
-def mean_infos(scores: Iterable[Score]) -> dict[str, float]:
-    """The mean of each entry, as `info/<key>`, over the episodes that gave it."""
+def mean_metrics(scores: Iterable[Score]) -> dict[str, float]:
+    """The mean of each metric, over the episodes that gave it."""
     values = defaultdict(list)
     for score in scores:
-        for key, value in score.info.items():
-            values[f"info/{key}"].append(value)
+        for key, value in score.metrics.items():
+            values[key].append(value)
     return {key: fmean(numbers) for key, numbers in values.items()}

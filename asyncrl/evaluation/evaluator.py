@@ -9,21 +9,21 @@ from typing import Literal
 
 import anyio
 import torch
+from msgspec.structs import replace
 
 from asyncrl.actors.supervisor import supervise
+from asyncrl.callbacks import Hooks
 from asyncrl.config import Config
 from asyncrl.envs.hosts.launcher import Launcher
 from asyncrl.envs.pool import EnvPool, open_pool
 from asyncrl.envs.roster import Roster
-from asyncrl.episodes.score import mean_infos
-from asyncrl.errors import AsyncRLError, ConfigError
-from asyncrl.evaluation.match import Match, OnTick
+from asyncrl.episodes.score import mean_metrics
+from asyncrl.errors import AsyncRLError, ConfigError, FormatError, TrainingError
+from asyncrl.evaluation.match import Audience, Match
 from asyncrl.events import EnvRestart, EvaluationResult, EvaluationStart, Event, RunnerRestart
 from asyncrl.live import SlotStatus
-from asyncrl.policies.policy import Policy
-from asyncrl.runners.acting import open_actor
-from asyncrl.runners.runner import Runner
-from asyncrl.seeding import Stream
+from asyncrl.policies.weights import Lineup, Weights
+from asyncrl.runners.assembly import assemble
 
 _ATTEMPTS = 3
 _SETTLE_S = 1.0
@@ -35,7 +35,7 @@ _ADVICE = (
 
 @dataclass
 class _Job:
-    policy: Policy
+    lineup: Lineup
     env_steps: int
     match: Match
     result: "asyncio.Future[EvaluationResult]"
@@ -51,16 +51,14 @@ class Evaluator:
         launcher: Launcher,
         device: torch.device,
         seed: int,
+        hooks: Hooks,
         emit: Callable[[Event], None],
     ) -> None:
         """`seed` is for the envs' own streams. The episodes' seeds follow from `config.seed` alone."""
-        self.on_tick: OnTick | None = None
-        self._config, self._launcher, self._device, self._emit = (
-            config.for_evaluation(),
-            launcher,
-            device,
-            emit,
-        )
+        self.audience, self.hooks = Audience(), hooks
+        self.opponents: dict[str, Weights] = {}
+        self._config, self._launcher = config.for_evaluation(), launcher
+        self._device, self._emit = device, emit
         self._roster = Roster.for_evaluation(self._config.runners.num_envs, config.runners.num_envs, seed)
         self._job: _Job | None = None
         self._asked, self._turn = asyncio.Event(), asyncio.Lock()
@@ -73,9 +71,9 @@ class Evaluator:
         return self._turn.locked()
 
     def slots(self) -> list[SlotStatus]:
-        return self._pool.vitals.read() if self._pool else []
+        return self._pool.slots() if self._pool else []
 
-    async def evaluate(self, policy: Policy, env_steps: int) -> EvaluationResult:
+    async def evaluate(self, lineup: Lineup, env_steps: int) -> EvaluationResult:
         """Wait for a turn, then for the result. Cancelling calls the match off.
 
         Raises `ConfigError` if the evaluation env cannot be used. A fault only gives a failed result.
@@ -83,9 +81,12 @@ class Evaluator:
         async with self._turn:
             future: asyncio.Future[EvaluationResult] = asyncio.get_running_loop().create_future()
             match = Match(self._config.evaluation, self._config.seed)
-            self._job = job = _Job(policy, env_steps, match, future, time.monotonic())
+            start = EvaluationStart(env_steps=env_steps, timeout_s=self._config.evaluation.timeout_s)
+            self._emit(start)
+            await self.hooks.fire("on_evaluation_start", start)
+            lineup = replace(lineup, weights=lineup.weights | self.opponents)
+            self._job = job = _Job(lineup, env_steps, match, future, time.monotonic())
             self._asked.set()
-            self._emit(EvaluationStart(env_steps=env_steps, timeout_s=self._config.evaluation.timeout_s))
             try:
                 with anyio.move_on_after(self._config.evaluation.timeout_s):
                     return await asyncio.shield(future)
@@ -124,14 +125,12 @@ class Evaluator:
     async def _play_matches(self) -> None:
         job, config = await self._next_job(), self._config
         async with open_pool(config, self._roster, self._launcher, self._count) as pool:
-            seed = None if config.evaluation.greedy else self._roster.seed_for(Stream.ACTING)
-            async with open_actor(job.policy, pool.spec, self._device, seed) as actor:
-                runner = Runner(config, self._roster, pool, actor)
+            with assemble(config, self._roster, pool, job.lineup, self._device, self.hooks) as runner:
                 self._pool = pool
                 try:
                     while job := await self._next_job():
-                        await runner.load(job.policy.snapshot())
-                        await job.match.play(runner, self.on_tick)
+                        await runner.load(job.lineup)
+                        await job.match.play(runner, self.audience)
                         self._matches += 1
                         if job.match.complete:
                             job.result.set_result(self._result(job, "complete"))
@@ -144,7 +143,10 @@ class Evaluator:
                     self._pool = None
 
     def _fail(self, job: _Job, error: Exception) -> None:
-        if isinstance(error, ConfigError) or not self._config.faults.restart_envs:
+        if (
+            isinstance(error, ConfigError | FormatError | TrainingError)
+            or not self._config.faults.restart_envs
+        ):
             job.result.set_exception(error)
         else:
             job.result.set_result(self._result(job, "failed", f"evaluation failed: {error}"))
@@ -179,7 +181,7 @@ class Evaluator:
             return_std=pstdev(returns) if scores else None,
             length_mean=fmean(score.length for score in scores) if scores else None,
             reward_per_step=match.reward / match.steps if match.steps else None,
-            metrics=mean_infos(scores),
+            metrics=mean_metrics(scores),
             seconds=time.monotonic() - job.began,
             healthy_runners=int(self._pool is not None),
             runner_restarts=self._runner_restarts,

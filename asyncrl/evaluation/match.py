@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 
 import numpy as np
+from msgspec import Struct
 
 from asyncrl.config import Evaluation
 from asyncrl.envs.board import STARTED
@@ -12,6 +13,7 @@ from asyncrl.envs.pool import EnvPool
 from asyncrl.episodes.chunks import Array
 from asyncrl.episodes.score import Score
 from asyncrl.errors import EnvError
+from asyncrl.runners.collector import Delivery
 from asyncrl.runners.runner import DOWN, IDLE, Runner
 from asyncrl.seeding import Stream, derive_seed
 
@@ -20,6 +22,13 @@ _STEPS_HELD = 256
 _NOT_COUNTED = -1
 
 OnTick = Callable[[EnvPool], Awaitable[None]]
+
+
+class Audience(Struct):
+    """Who gets to see a match."""
+
+    on_tick: OnTick | None = None
+    record: Callable[[list[Delivery]], None] | None = None
 
 
 class Match:
@@ -34,11 +43,8 @@ class Match:
         self.steps, self.reward, self.crashed = 0, 0.0, 0
         self.called_off = False
         """Set this, and wake the pool, to make `play` return early."""
-        self._duration, self._by_steps, self._seed = (
-            settings.duration,
-            settings.duration_unit == "steps",
-            seed,
-        )
+        self._duration, self._by_steps = settings.duration, settings.duration_unit == "steps"
+        self._seed = seed
         self._scores: dict[int, Score] = {}
         self._playing = np.full(0, _NOT_COUNTED)
         self._width, self._rounds_dealt = 1, 0
@@ -63,29 +69,31 @@ class Match:
             else self._duration - len(self._scores)
         )
 
-    async def play(self, runner: Runner, on_tick: OnTick | None = None) -> None:
+    async def play(self, runner: Runner, audience: Audience) -> None:
         """Raises `EnvError` if an episode cannot be finished. It may be called again with a new runner."""
         self.interrupted(np.arange(len(self._playing)))
         await runner.start_afresh()
         self._playing, self._width = np.full(runner.pool.size, _NOT_COUNTED), runner.pool.spec.width
         runner.score = self
         while not self.complete and not self.called_off:
-            self._deal(runner)
+            await self._deal(runner)
             allowance = (
                 self._duration - self.steps - runner.steps_in_flight if self._by_steps else runner.pool.size
             )
             slots = runner.next_to_act(max(0, allowance))
             await runner.act(slots[self._busy()[slots]])
             await runner.wait()
-            results = runner.receive()
+            results = await runner.receive()
             self.steps += int(np.count_nonzero(results.outcomes != STARTED))
             self.reward += float(results.rewards.sum())
             # A failed reset interrupts no episode, but it does spoil the round.
             self.interrupted(np.flatnonzero(runner.states <= IDLE))
-            if runner.recorder.steps >= _STEPS_HELD:
-                runner.discard()
-            if on_tick is not None and len(results.slots):
-                await on_tick(runner.pool)
+            if runner.recorder.steps >= _STEPS_HELD or self.complete:
+                for harvest in runner.take(runner.recorder.steps):
+                    if audience.record is not None:
+                        audience.record([harvest.encoded()])
+            if audience.on_tick is not None and len(results.slots):
+                await audience.on_tick(runner.pool)
 
     def finished(self, slot: int, score: Score) -> None:
         if (number := int(self._playing[slot])) != _NOT_COUNTED:
@@ -104,7 +112,7 @@ class Match:
         counted: Array = self._playing != _NOT_COUNTED
         return counted if self._width == 1 else counted.reshape(-1, self._width).any(1).repeat(self._width)
 
-    def _deal(self, runner: Runner) -> None:
+    async def _deal(self, runner: Runner) -> None:
         width = self._width
         busy = self._busy()
         for first in np.flatnonzero(~busy[::width] & (runner.states[::width] != DOWN)) * width:
@@ -113,7 +121,7 @@ class Match:
             slots, numbers = np.arange(first, first + width), range(round_ * width, (round_ + 1) * width)
             wanted = (n not in self._scores and (self._by_steps or n < self._duration) for n in numbers)
             self._playing[slots] = np.where(list(wanted), numbers, _NOT_COUNTED)
-            runner.abandon(slots)
+            await runner.abandon(slots)
             runner.reset(slots, self._seed_of(round_))
         if width > 1:  # the slots that are done have to step along with the others
             runner.reset(np.flatnonzero((runner.states == IDLE) & busy))

@@ -1,127 +1,104 @@
 """The steps between an env and a network, as ordered pipelines."""
 
+import copy
 from collections.abc import Iterable
+from typing import TypeVar
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
-from asyncrl.envs.spaces import BoxLeaf, ChoiceLeaf, ImageLeaf
-from asyncrl.episodes.chunks import Chunks
-from asyncrl.policies.encoders import Tensors
-from asyncrl.policies.moments import RunningMoments
+from asyncrl.envs.spaces import Space
+from asyncrl.errors import ConfigError
+from asyncrl.policies.layers import Tensors
 
+Column = TypeVar("Column")
 REWARD = "reward"
-_NORMALIZED_LIMIT = 10.0
-_SMALLEST_VARIANCE = 1e-8
 
 
 class Connector(nn.Module):
     """Changes columns on their way from env to policy, from policy to env, or from episodes to learner.
 
+    A column is a tensor with a row for each observation or step. It is named as one would write it:
+    `observation`, `observation['arm']`, `action`, `reward`.
+
     Its buffers are its state. Only the learner's copy changes them, in `learn`, and they travel with
     the weights, so they are versioned, saved, and frozen wherever the weights are.
     """
 
+    looks_back = False
+    """From env to policy: also get the `reward` that came with the observation, and the last `action`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.memory: Tensors = {}
+        """From env to policy: columns to carry through each episode, as they are at its start, without the
+        batch axis. They come to `forward` with the rest, and it returns their new values."""
+
+    def bind(self, observations: Space, actions: Space) -> Space:
+        """From env to policy: set up for these spaces, and return what the observations will become."""
+        return observations
+
     def forward(self, columns: Tensors) -> Tensors:
-        """Return the columns that this connector replaces. Leave the ones given unchanged."""
+        """Return the columns that this connector replaces or adds. Leave the ones given unchanged."""
         raise NotImplementedError
 
-    def learn(self, chunks: Chunks) -> None:
-        """Update the state from a batch of experience."""
+    def learn(self, columns: Tensors) -> None:
+        """Update the state from what `forward` was given for the steps of one batch."""
+
+    def own_copy(self) -> "Connector":
+        """Each policy needs its own tensors and its own `bind`. Other attributes stay shared."""
+        if not self.state_dict() and type(self).bind is Connector.bind:
+            return self
+        clone = copy.copy(self)
+        for registry in ("_buffers", "_parameters", "_modules", "memory"):
+            vars(clone)[registry] = copy.deepcopy(getattr(self, registry))
+        return clone
 
 
-class Pipeline(Connector):
+class Pipeline(nn.Module):
     def __init__(self, connectors: Iterable[Connector]) -> None:
         super().__init__()
-        self._connectors = list(connectors)
-        self.connectors = nn.ModuleList(self._connectors)
+        self.steps = list(connectors)
+        self.connectors = nn.ModuleList(self.steps)
+        self.memory: Tensors = {}
+        self._learners: dict[int, list[str]] = {}
+        """For each connector that learns, the columns that it reads."""
+
+    @property
+    def looks_back(self) -> bool:
+        return any(connector.looks_back for connector in self.steps)
+
+    def bind(self, observations: Space, actions: Space) -> Space:
+        for place, connector in enumerate(self.steps):
+            names = [leaf.name for leaf in observations.leaves]
+            observations = connector.bind(observations, actions)
+            if type(connector).learn is not Connector.learn:
+                self._learners[place] = getattr(connector, "reads", names)
+            for name in self.memory.keys() & connector.memory.keys():
+                raise ConfigError(f"connectors.env_to_policy: two connectors have a memory named {name!r}")
+            self.memory |= connector.memory
+        return observations
 
     def forward(self, columns: Tensors) -> Tensors:
+        """The changed columns; and under `<place>:<name>`, changed ones that a connector will learn from."""
         changed: Tensors = {}
-        for connector in self._connectors:
+        seen: Tensors = {}
+        for place, connector in enumerate(self.steps):
+            if changed and place in self._learners:
+                seen |= {
+                    f"{place}:{name}": changed[name] for name in self._learners[place] if name in changed
+                }
             changed |= connector.forward(columns | changed)
-        return changed
+        return changed | seen
 
-    def learn(self, chunks: Chunks) -> None:
-        for connector in self._connectors:
-            connector.learn(chunks)
+    def seen_by(self, place: int, raw: dict[str, Column], changed: dict[str, Column]) -> dict[str, Column]:
+        """What the connector at `place` was given, out of what went into `forward` and what came out."""
+        return {
+            name: changed[key] if (key := f"{place}:{name}") in changed else raw[name]
+            for name in self._learners[place]
+        }
 
-
-class Normalize(Connector):
-    """Env to policy: brings one leaf to mean 0 and deviation 1, in float64, before narrowing it."""
-
-    scale: Tensor
-    offset: Tensor
-
-    def __init__(self, leaf: BoxLeaf | ImageLeaf) -> None:
-        super().__init__()
-        self._name = leaf.name
-        self.moments = RunningMoments(leaf.shape)
-        # With a batch axis, since a tensor with no axes would not widen the observation to float64.
-        self.register_buffer("scale", torch.ones(1, *leaf.shape, dtype=torch.float64))
-        self.register_buffer("offset", torch.zeros(1, *leaf.shape, dtype=torch.float64))
-
-    def forward(self, columns: Tensors) -> Tensors:
-        normalized = torch.addcmul(self.offset, columns[self._name], self.scale)
-        return {self._name: normalized.clamp_(-_NORMALIZED_LIMIT, _NORMALIZED_LIMIT).float()}
-
-    def learn(self, chunks: Chunks) -> None:
-        # The observations that were acted on: one that lies on a chunk boundary counts once.
-        self.moments.update(torch.from_numpy(chunks.observations[self._name].take(chunks.step_rows, 0)))
-        self.scale.copy_((self.moments.variance + _SMALLEST_VARIANCE).rsqrt())
-        self.offset.copy_(-self.moments.mean * self.scale)
-
-
-class ScaleBox(Connector):
-    """Policy to env: stretches [-1, 1] over the bounds, where there are two, and clips to them."""
-
-    centre: Tensor
-    radius: Tensor
-    low: Tensor
-    high: Tensor
-
-    def __init__(self, leaf: BoxLeaf) -> None:
-        super().__init__()
-        self._leaf, self._dtype = leaf, getattr(torch, leaf.dtype)
-        low, high = np.array(leaf.low), np.array(leaf.high)
-        # Bounds that only stand in for infinity, such as the dtype's own, say nothing about the scale.
-        bounded = np.maximum(np.abs(low), np.abs(high)) < 1e9
-        centre = np.where(bounded, low, 0) / 2 + np.where(bounded, high, 0) / 2
-        centre = np.where(bounded, centre, centre.clip(low, high))
-        # Whole numbers each get an equal share of the range, the two at its ends included.
-        radius = np.where(bounded, high - centre + (0 if self._dtype.is_floating_point else 0.5), 1)
-        working = torch.float32 if self._dtype is torch.float32 else torch.float64
-        for name, values in {"centre": centre, "radius": radius, "low": low, "high": high}.items():
-            self.register_buffer(name, torch.from_numpy(values).to(working), persistent=False)
-
-    def forward(self, columns: Tensors) -> Tensors:
-        actions = torch.addcmul(self.centre, columns[self._leaf.name], self.radius).clamp_(
-            self.low, self.high
-        )
-        if not self._dtype.is_floating_point:
-            actions = actions.round_()
-        if len(self._leaf.shape) != 1:
-            actions = actions.reshape(actions.shape[0], *self._leaf.shape)
-        return {self._leaf.name: actions if actions.dtype is self._dtype else actions.to(self._dtype)}
-
-
-class OffsetChoices(Connector):
-    """Policy to env: counts each choice from its space's `start`, in its space's dtype."""
-
-    starts: Tensor
-
-    def __init__(self, leaf: ChoiceLeaf) -> None:
-        super().__init__()
-        self._leaf, self._dtype = leaf, getattr(torch, leaf.dtype)
-        self.register_buffer("starts", torch.tensor(leaf.starts).reshape(leaf.shape), persistent=False)
-
-    def forward(self, columns: Tensors) -> Tensors:
-        return {self._leaf.name: (columns[self._leaf.name] + self.starts).to(self._dtype)}
-
-
-class ClipRewards(Connector):
-    """Episodes to learner: limits rewards to [-1, 1]."""
-
-    def forward(self, columns: Tensors) -> Tensors:
-        return {REWARD: columns[REWARD].clamp(-1, 1)}
+    def learn(self, raw: Tensors, changed: Tensors, rows: Tensor) -> None:
+        for place in self._learners:
+            self.steps[place].learn(
+                {k: v.index_select(0, rows) for k, v in self.seen_by(place, raw, changed).items()}
+            )

@@ -6,11 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from asyncrl.config import Model
 from asyncrl.envs.spaces import BoxLeaf, ChoiceLeaf, ImageLeaf, Leaf, Space, channels_last
-from asyncrl.policies.layers import Conv2d, Linear
-
-Tensors = dict[str, Tensor]
-"""Columns as tensors: one for each leaf of a space, by name, with the batch first."""
+from asyncrl.policies.layers import Conv2d, Linear, Tensors
+from asyncrl.policies.own_modules import OwnEncoder
 
 # Channels, kernel, stride and padding. The first is the network of Mnih et al. (2015).
 _LARGE_CNN = ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0))
@@ -91,6 +90,10 @@ class Encoder(nn.Module):
     def forward(self, inputs: Tensors) -> Tensor:
         features = [part.forward(inputs[name]) for name, part in zip(self._names, self.parts, strict=True)]
         return features[0] if len(features) == 1 else torch.cat(features, 1)
+
+
+def build_encoder(space: Space, model: Model, seed: int) -> Encoder | OwnEncoder:
+    return Encoder(space) if model.encoder is None else OwnEncoder(model.encoder, space, seed)
 
 
 def _encoder_for(leaf: Leaf) -> Flat | OneHot | Cnn:

@@ -1,12 +1,18 @@
 """Layers that draw nothing from torch's global random state, and MLPs made of them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import elu, silu
+
+from asyncrl.config import Model
+from asyncrl.episodes.chunks import Columns
+
+Tensors = dict[str, Tensor]
+"""Columns as tensors, by name, with the batch first."""
 
 HIDDEN_GAIN = math.sqrt(2)
 _MANY_ELEMENTS = 4096
@@ -40,6 +46,28 @@ def initialize(network: nn.Module, generator: torch.Generator) -> None:
             nn.init.zeros_(layer.bias)
 
 
+def settle(network: nn.Module) -> None:
+    """Make our own modules' parts and tensors plain attributes. They must not be moved or replaced after.
+
+    `nn.Module` finds them by way of a failed lookup, which is half the cost of acting with a small net.
+    """
+    for module in network.modules():
+        if type(module).__module__.startswith("asyncrl."):
+            vars(module).update({**module._parameters, **module._buffers, **module._modules})
+
+
+def to_tensors(columns: Columns) -> Tensors:
+    return {name: torch.from_numpy(column) for name, column in columns.items()}
+
+
+def to_arrays(columns: Tensors) -> Columns:
+    return {name: column.numpy() for name, column in columns.items()}
+
+
+def copy_out(tensors: Tensors) -> Columns:
+    return {name: tensor.detach().to("cpu", copy=True).numpy() for name, tensor in tensors.items()}
+
+
 def tanh(x: Tensor) -> Tensor:
     """In place. A large batch on a CPU goes by way of sigmoid, which can be ten times faster there."""
     if x.is_cpu and not torch.compiler.is_exporting() and x.numel() >= _MANY_ELEMENTS:
@@ -56,12 +84,14 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Mlp(nn.Module):
-    def __init__(self, inputs: int, hidden: Sequence[int], outputs: int, activation: str, output_gain: float):
+    def __init__(self, inputs: int, outputs: int, model: Model, output_gain: float):
+        """`model` must be resolved."""
         super().__init__()
-        widths = [inputs, *hidden]
+        assert model.hidden is not None and model.activation is not None
+        widths = [inputs, *model.hidden]
         self.hidden = nn.ModuleList(Linear(*pair) for pair in pairwise(widths))
         self.output = Linear(widths[-1], outputs, output_gain)
-        self._activation = ACTIVATIONS[activation]
+        self._activation = ACTIVATIONS[model.activation]
 
     def forward(self, x: Tensor) -> Tensor:
         # For a small net, calling each layer as a module would cost as much as its arithmetic.

@@ -1,13 +1,17 @@
 """The networks that algorithms train."""
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
 
 from asyncrl.config import Model
-from asyncrl.envs.spaces import EnvSpec
-from asyncrl.policies.encoders import Encoder, Tensors
-from asyncrl.policies.layers import Mlp
+from asyncrl.envs.spaces import Space
+from asyncrl.policies.encoders import build_encoder
+from asyncrl.policies.layers import Mlp, Tensors
+from asyncrl.policies.memory import CONTINUES, STATE, Lstm
 from asyncrl.policies.moments import RunningMoments
+from asyncrl.policies.own_modules import OwnModule, width_of
+from asyncrl.policies.weights import Design
 
 _RETURN_MEMORY_BATCHES = 30
 _SMALLEST_VARIANCE = 1e-8
@@ -19,9 +23,9 @@ class Critic(nn.Module):
     This is PopArt (van Hasselt et al., 2016): when the units change, the values do not.
     """
 
-    def __init__(self, inputs: int, hidden: tuple[int, ...], activation: str) -> None:
+    def __init__(self, inputs: int, model: Model) -> None:
         super().__init__()
-        self.layers = Mlp(inputs, hidden, 1, activation, output_gain=1.0)
+        self.layers = Mlp(inputs, 1, model, output_gain=1.0)
         self.returns = RunningMoments((), memory=_RETURN_MEMORY_BATCHES)
 
     def forward(self, features: Tensor) -> Tensor:
@@ -48,20 +52,84 @@ class Critic(nn.Module):
         return (self.returns.variance + _SMALLEST_VARIANCE).sqrt()
 
 
-class ActorCritic(nn.Module):
-    """Separate policy and value MLPs over one encoder, which has weights only for images."""
+class Dueling(Mlp):
+    """Q-values as a value plus advantages that average 0 (Wang et al., 2016)."""
 
-    def __init__(self, spec: EnvSpec, model: Model, outputs: int) -> None:
+    combine: Tensor
+
+    def __init__(self, inputs: int, actions: int, model: Model) -> None:
+        super().__init__(inputs, 1 + actions, model, output_gain=0.1)
+        combine = torch.cat([torch.ones(1, actions), torch.eye(actions) - 1 / actions]).float()
+        self.register_buffer("combine", combine, persistent=False)  # one product in place of four small calls
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) @ self.combine
+
+
+class Network(nn.Module):
+    """Separate MLPs for the policy and, if the head has one, the value, over one encoder and one memory."""
+
+    critic: Critic
+
+    def __init__(self, space: Space, design: Design, outputs: int, seed: int) -> None:
         super().__init__()
-        hidden = model.resolved(only_images=spec.observation.only_images).hidden or ()
-        self.encoder = Encoder(spec.observation)
-        self.actor = Mlp(self.encoder.size, hidden, outputs, model.activation, output_gain=0.01)
-        self.critic = Critic(self.encoder.size, hidden, model.activation)
+        model = design.model
+        self.encoder = build_encoder(space, model, seed)
+        self.lstm = Lstm(self.encoder.size, model.memory_size, model.sequence_steps) if model.memory else None
+        features = self.encoder.size + (self.lstm.size if self.lstm else 0)
+        self.actor = (
+            Dueling(features, outputs, model) if design.head == "q" else Mlp(features, outputs, model, 0.01)
+        )
+        if design.head == "stochastic":
+            self.critic = Critic(features, model)
 
     def forward(self, inputs: Tensors) -> Tensor:
         """The outputs that the action distribution takes."""
-        return self.actor.forward(self.encoder.forward(inputs))
+        return self.advance(inputs)[0]
+
+    def advance(self, inputs: Tensors) -> tuple[Tensor, Tensors]:
+        """The outputs, and what to remember for the next step."""
+        features, memory = self._features(inputs)
+        return self.actor.forward(features), memory
 
     def with_critic(self, inputs: Tensors) -> tuple[Tensor, Tensor]:
-        features = self.encoder.forward(inputs)
+        features, _ = self._features(inputs)
         return self.actor.forward(features), self.critic.forward(features)
+
+    def _features(self, inputs: Tensors) -> tuple[Tensor, Tensors]:
+        features = self.encoder.forward(inputs)
+        if self.lstm is None:
+            return features, {}
+        recalled, state = self.lstm.forward(features, inputs[STATE], inputs.get(CONTINUES))
+        return torch.cat([features, recalled], 1), {STATE: state}
+
+
+class OwnNetwork(OwnModule):
+    """The user's module returns the outputs, or the outputs and a value for each row."""
+
+    def __init__(self, space: Space, design: Design, outputs: int, seed: int) -> None:
+        super().__init__("model.network", design.model.network, space, seed, outputs)
+        self._has_values = isinstance(self.example, tuple)
+        width_of(
+            self.example[0] if self._has_values else self.example,
+            "model.network must return outputs",
+            outputs,
+        )
+        if self._has_values:
+            width_of(self.example[1].reshape(len(self.example[0]), -1), "model.network must return values", 1)
+            self.critic = Critic(1, replace(design.model, hidden=()))
+
+    def forward(self, inputs: Tensors) -> Tensor:
+        return self.advance(inputs)[0]
+
+    def advance(self, inputs: Tensors) -> tuple[Tensor, Tensors]:
+        returned = self.call(inputs)
+        return returned[0] if self._has_values else returned, {}
+
+    def with_critic(self, inputs: Tensors) -> tuple[Tensor, Tensor]:
+        outputs, values = self.call(inputs)
+        return outputs, self.critic.forward(values.reshape(-1, 1))
+
+
+def build_network(space: Space, design: Design, outputs: int, seed: int) -> Network | OwnNetwork:
+    return (Network if design.model.network is None else OwnNetwork)(space, design, outputs, seed)

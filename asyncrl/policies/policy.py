@@ -1,30 +1,26 @@
 """One object from a raw observation to an env-ready action."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from msgspec import Struct
 from torch import Tensor, nn
 
-from asyncrl.config import Model
-from asyncrl.envs.checks import MASK_KEY, BadData, ValueCheck, find_mask, flat_mask, leaf_value
-from asyncrl.envs.spaces import BoxLeaf, ChoiceLeaf, EnvSpec, ImageLeaf, Leaf
-from asyncrl.episodes.chunks import Array, Chunks, Columns
-from asyncrl.policies.connectors import Connector, Normalize, OffsetChoices, Pipeline, ScaleBox
+from asyncrl.config.imports import build
+from asyncrl.envs.spaces import ChoiceLeaf, EnvSpec
+from asyncrl.episodes.chunks import Chunks, Columns
+from asyncrl.policies import from_env
+from asyncrl.policies.connectors import REWARD, Connector, Pipeline
 from asyncrl.policies.distributions import ActionDistribution
-from asyncrl.policies.encoders import Tensors
-from asyncrl.policies.layers import initialize
-from asyncrl.policies.networks import ActorCritic
+from asyncrl.policies.layers import Tensors, copy_out, initialize, to_arrays, to_tensors
+from asyncrl.policies.memory import STATE
+from asyncrl.policies.networks import build_network
+from asyncrl.policies.player import Player
+from asyncrl.policies.to_env import fitters
+from asyncrl.policies.weights import SOLO, Design, Lineup, Weights
 
 _LARGE_PARAMETERS = 500_000
-
-
-class Weights(Struct, frozen=True):
-    """A policy's whole state after `version` updates, on the CPU. Nobody changes it."""
-
-    version: int
-    state: Tensors
 
 
 class Policy(nn.Module):
@@ -35,27 +31,59 @@ class Policy(nn.Module):
 
     has_seen_masks: Tensor
     """Whether any action was masked in training."""
+    randomness: Tensor
+    """The share of actions that are drawn uniformly instead, unless it is acting greedily."""
 
-    def __init__(self, spec: EnvSpec, model: Model, weights: Weights | int) -> None:
-        """`weights` are loaded, or else they are the seed of new ones."""
+    def __init__(self, spec: EnvSpec, design: Design, seed: int | None) -> None:
+        """With no `seed`, it holds no weights until `load` gives it some."""
         super().__init__()
-        self.spec, self.model = spec, model
-        normalized = [
-            leaf for leaf in spec.observation.leaves if model.normalize_observations and _has_no_scale(leaf)
-        ]
-        self.from_env = Pipeline(Normalize(leaf) for leaf in normalized)  # type: ignore[arg-type]
-        self.distribution = ActionDistribution(spec.action, model.initial_std)
-        self.network = ActorCritic(spec, model, self.distribution.size)
-        self.to_env = Pipeline(filter(None, map(_connector_to_env, spec.action.leaves)))
+        self.spec, self.design = spec, (design := design.resolved(spec))
+        self.from_env = Pipeline(_from_env(design))
+        self.inputs = self.from_env.bind(spec.observation, spec.action)
+        """The space that the network sees."""
+        self.distribution = ActionDistribution(spec.action, design)
+        self.network = build_network(self.inputs, design, self.distribution.size, seed or 0)
+        own = (
+            build("connectors.policy_to_env", part, Connector).own_copy()
+            for part in design.connectors.policy_to_env
+        )
+        self.to_env = Pipeline([*own, *fitters(spec.action)])
         self.register_buffer("has_seen_masks", torch.tensor(False))
+        self.register_buffer("randomness", torch.tensor(0.0))
         self.version = 0
-        """The number of updates behind these weights."""
-        self._check, self._random = ValueCheck(spec), np.random.default_rng()
-        self.requires_grad_(False)
-        if isinstance(weights, Weights):
-            self.load(weights)
-        else:
-            initialize(self, torch.Generator().manual_seed(weights))
+        """The number of batches behind these weights."""
+        self._randomness = 0.0
+        self.requires_grad_(False).eval()
+        if seed is not None:
+            initialize(self, torch.Generator().manual_seed(seed))
+
+    @classmethod
+    def restore(cls, weights: Weights, version: int = 0) -> "Policy":
+        policy = cls(weights.spec, weights.design, None)
+        policy.load(weights)
+        policy.version = version
+        return policy
+
+    def act(self, observation: Any, info: Any = None, *, reward: float = 0.0, greedy: bool = True) -> Any:
+        """The action for one observation, ready for `env.step`.
+
+        Pass `info` if the env puts its action mask there, and `reward` if the policy has the
+        previous_reward connector. Raises `ValueError` if the observation does not fit the env's space, or
+        the mask allows nothing. A policy with memory needs `reset` between episodes.
+        """
+        return self._player.act(observation, info, reward=reward, greedy=greedy)
+
+    def reset(self) -> None:
+        """Make `act` forget the episode so far."""
+        self._player.reset()
+
+    def player(self) -> Player:
+        """An `act` and `reset` with a memory of their own, for playing several episodes at once."""
+        return Player(self)
+
+    @cached_property
+    def _player(self) -> Player:
+        return Player(self)
 
     @property
     def parameter_count(self) -> int:
@@ -64,92 +92,71 @@ class Policy(nn.Module):
     @property
     def is_large(self) -> bool:
         """Whether its cost is arithmetic rather than overhead, so that a GPU or more threads would help."""
-        return self.spec.observation.has_images or self.parameter_count >= _LARGE_PARAMETERS
+        return self.inputs.has_images or self.parameter_count >= _LARGE_PARAMETERS
 
-    def settle(self) -> None:
-        """Call this once every part is on its device for good, and not on a policy that is handed out.
+    def initial_memory(self) -> Tensors:
+        """What is carried from step to step, as it is at an episode's start, without the batch axis."""
+        memory = dict(self.from_env.memory)
+        if self.design.model.memory:
+            memory[STATE] = torch.zeros(2 * self.design.model.memory_size, dtype=torch.float32)
+        for leaf in self.spec.action.leaves if self.from_env.looks_back else ():
+            is_choice = isinstance(leaf, ChoiceLeaf)
+            memory[leaf.name] = torch.zeros(
+                leaf.shape if is_choice else (leaf.size,), dtype=torch.int64 if is_choice else torch.float32
+            )
+        return memory
 
-        It makes the parts and their tensors plain attributes. `nn.Module` finds them by way of a failed
-        lookup, which is half the cost of acting with a small net.
-        """
-        for module in self.modules():
-            vars(module).update({**module._parameters, **module._buffers, **module._modules})
-
-    def learn(self, chunks: Chunks) -> None:
-        """Update all that is learned from experience without gradients."""
-        self.from_env.learn(chunks)
-        if not chunks.masks.all():
-            self.has_seen_masks.fill_(True)
-
-    def snapshot(self) -> Weights:
-        return Weights(
-            self.version, {name: value.to("cpu", copy=True) for name, value in self.state_dict().items()}
-        )
-
-    def load(self, weights: Weights) -> None:
-        for name, tensor in self.state_dict().items():  # a quarter of the time of load_state_dict
-            tensor.copy_(weights.state[name])
-        self.version = weights.version
-
-    def forward(self, observations: Tensors, masks: Tensor | None = None) -> Tensors:
-        """The most likely actions for a batch of raw observations."""
-        samples = self.distribution.mode(self._outputs(observations, masks))
-        return samples | self.to_env.forward(samples)
-
-    def act(self, observation: Any, info: Any = None, *, greedy: bool = True) -> Any:
-        """The action for one observation, ready for `env.step`.
-
-        Pass `info` if the env puts its action mask there. Raises `ValueError` if the observation does not
-        fit the env's space, or the mask allows nothing.
-        """
-        spec = self.spec
-        columns = {
-            leaf.name: leaf_value(leaf, observation, leaf.shape)[None].copy()
-            for leaf in spec.observation.leaves
-        }
-        mask = find_mask(observation, info) if spec.mask_size else None
-        masks = np.ones((1, spec.mask_size), bool) if mask is None else flat_mask(spec, mask)[None]
-        for problem in self._check.problems(columns, np.zeros(1), masks, np.ones(1, bool)).values():
-            raise BadData(problem)
-        outputs = self._outputs(to_tensors(columns), mask_tensor(masks))
-        actions = self.actions_from(self.choose(outputs, None if greedy else self._random))
-        return spec.action.nest({name: column[0] for name, column in actions.items()})
+    def forward(
+        self, observations: Tensors, masks: Tensor | None, rewards: Tensor | None, memory: Tensors
+    ) -> tuple[Tensors, Tensors]:
+        """The most likely actions for a batch of raw observations, and the memory after them."""
+        inputs = observations | memory | ({} if rewards is None else {REWARD: rewards})
+        inputs |= self.from_env.forward(inputs)
+        outputs, state = self.network.advance(inputs)
+        samples = self.distribution.mode(self.distribution.masked(outputs, masks))
+        after = inputs | state | samples
+        return samples | self.to_env.forward(samples), {name: after[name] for name in memory}
 
     def choose(self, outputs: Tensor, random: np.random.Generator | None) -> Columns:
         """Samples for masked outputs: drawn with `random`, or else the most likely ones."""
         if random is None:
             return to_arrays(self.distribution.mode(outputs))
-        return self.distribution.sample(outputs, random)
+        samples = self.distribution.sample(outputs, random)
+        if self._randomness and (rows := random.random(len(outputs)) < self._randomness).any():
+            for name, column in self.distribution.uniform(outputs, random).items():
+                samples[name][rows] = column[rows]
+        return samples
 
-    def actions_from(self, samples: Columns) -> Columns:
-        return samples | to_arrays(self.to_env.forward(to_tensors(samples)))
+    def explore(self, randomness: float) -> None:
+        self.randomness.fill_(randomness)
+        self._randomness = randomness
 
-    def _outputs(self, observations: Tensors, masks: Tensor | None) -> Tensor:
-        inputs = observations | self.from_env.forward(observations)
-        return self.distribution.masked(self.network.forward(inputs), masks)
+    def learn(self, chunks: Chunks) -> None:
+        """Update all that is learned from experience without gradients."""
+        # From the observations that were acted on: one that lies on a chunk boundary counts once.
+        self.from_env.learn(
+            to_tensors(chunks.observations), to_tensors(chunks.inputs), torch.from_numpy(chunks.step_rows)
+        )
+        if not chunks.masks.all():
+            self.has_seen_masks.fill_(True)
 
+    def snapshot(self) -> Weights:
+        return Weights(self.spec, self.design, copy_out(self.state_dict()))
 
-def to_tensors(columns: Columns) -> Tensors:
-    return {name: torch.from_numpy(column) for name, column in columns.items()}
+    def lineup(self) -> Lineup:
+        return Lineup(self.version, {SOLO: self.snapshot()}, self.design)
 
-
-def to_arrays(columns: Tensors) -> Columns:
-    return {name: column.numpy() for name, column in columns.items()}
-
-
-def mask_tensor(masks: Array) -> Tensor | None:
-    """None where nothing is masked, which saves the work of masking."""
-    return None if np.count_nonzero(masks) == masks.size else torch.from_numpy(masks)
-
-
-def _connector_to_env(leaf: Leaf) -> Connector | None:
-    if isinstance(leaf, BoxLeaf):
-        return ScaleBox(leaf)
-    assert isinstance(leaf, ChoiceLeaf)
-    return OffsetChoices(leaf) if any(leaf.starts) or leaf.dtype != "int64" else None
+    def load(self, weights: Weights) -> None:
+        for name, tensor in self.state_dict().items():  # a quarter of the time of load_state_dict
+            tensor.copy_(torch.from_numpy(weights.state[name]))
+        self._randomness = float(weights.state["randomness"])
 
 
-def _has_no_scale(leaf: Leaf) -> bool:
-    if isinstance(leaf, ImageLeaf):
-        return leaf.peak is None
-    return isinstance(leaf, BoxLeaf) and leaf.path[:1] != (MASK_KEY,)
+def _from_env(design: Design) -> list[Connector]:
+    parts = design.connectors.env_to_policy
+    connectors = [
+        build("connectors.env_to_policy", part, Connector, from_env.BUILT_IN).own_copy() for part in parts
+    ]
+    if design.model.normalize_observations and not any(isinstance(c, from_env.Normalize) for c in connectors):
+        connectors.append(from_env.Normalize())
+    return connectors

@@ -1,28 +1,34 @@
-"""A runner's own copy of the policy, working on arrays."""
+"""A runner's own copy of a policy, on the right device and thread."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar, TypeVarTuple
 
 import numpy as np
 import torch
-from msgspec import Struct
-from msgspec.structs import replace
+from torch import Tensor
 
 from asyncrl.actors.thread import WorkerThread
 from asyncrl.algorithms.devices import claim_thread, send
-from asyncrl.envs.spaces import EnvSpec
+from asyncrl.envs.board import STARTED
+from asyncrl.envs.results import Results
 from asyncrl.episodes.chunks import Array, Columns
-from asyncrl.errors import ConfigError
-from asyncrl.policies.policy import Policy, Weights, mask_tensor, to_arrays, to_tensors
+from asyncrl.policies.layers import Tensors, settle, to_tensors
+from asyncrl.policies.player import Decisions, Players
+from asyncrl.policies.policy import Policy
+from asyncrl.policies.weights import Weights
 
-_CPU = torch.device("cpu")
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 
-class Decisions(Struct):
-    actions: Columns
-    samples: Columns
-    outputs: Array
-    """What the samples were drawn from."""
+@dataclass
+class Stage:
+    """Where one runner's large nets act."""
+
+    device: torch.device
+    thread: WorkerThread
+    claimed: bool = False
 
 
 class Actor:
@@ -33,63 +39,49 @@ class Actor:
     """
 
     def __init__(
-        self, policy: Policy, device: torch.device, thread: WorkerThread | None, seed: int | None
+        self, weights: Weights, slots: int, stage: Stage, random: np.random.Generator | None
     ) -> None:
-        """With no `seed`, it takes the most likely actions."""
-        self._policy, self._device, self._thread = policy, device, thread
-        policy.settle()
-        self._random = None if seed is None else np.random.default_rng(seed)
-
-    @property
-    def version(self) -> int:
-        return self._policy.version
+        """With no `random`, it takes the most likely actions."""
+        self.weights, self.policy = weights, Policy.restore(weights)
+        self.players, self._random = Players(self.policy, slots), random
+        self._stage = stage if self.policy.is_large else None
+        self._placed = False
+        if self._stage is None:
+            settle(self.policy)
 
     async def load(self, weights: Weights) -> None:
-        if self._thread:
-            await self._thread.run(self._policy.load, weights)
-        else:
-            self._policy.load(weights)
+        if weights is not self.weights:
+            await self._call(self.policy.load, weights)
+            self.weights = weights
 
-    def connect(self, observations: Columns) -> Columns:
-        """Pass new observations through the env-to-policy connectors, and return what those change."""
-        return to_arrays(self._policy.from_env.forward(to_tensors(observations)))
+    def connect(self, results: Results) -> Columns:
+        if self.players.remembers:
+            self.players.forget(results.slots[results.outcomes == STARTED])
+        return self.players.connect(results.slots, results.observations, results.rewards)
 
-    async def decide(self, inputs: Columns, masks: Array) -> Decisions:
-        return (
-            await self._thread.run(self._decide, inputs, masks)
-            if self._thread
-            else self._decide(inputs, masks)
-        )
+    async def decide(self, slots: Array, inputs: Columns, masks: Array) -> Decisions:
+        return await self._call(self.players.decide, slots, inputs, masks, self._random)
 
     def log_probs(self, decisions: Decisions) -> Array:
         """For decisions that were made with the current weights."""
         outputs = torch.from_numpy(decisions.outputs)
-        return self._policy.distribution.log_prob(outputs, to_tensors(decisions.samples)).numpy()
+        return self.policy.distribution.log_prob(outputs, to_tensors(decisions.samples)).numpy()
 
-    def _decide(self, inputs: Columns, masks: Array) -> Decisions:
-        policy = self._policy
-        tensors = to_tensors(inputs)
-        if self._device is _CPU:
-            outputs = policy.network.forward(tensors)
-        else:
-            outputs = policy.network.forward({k: send(v, self._device) for k, v in tensors.items()}).cpu()
-        outputs = policy.distribution.masked(outputs, mask_tensor(masks))
-        samples = policy.choose(outputs, self._random)
-        return Decisions(policy.actions_from(samples), samples, outputs.numpy())
+    async def _call(self, function: Callable[[*Args], T], *args: *Args) -> T:
+        if self._stage is None:
+            return function(*args)
+        if not self._placed:
+            await self._stage.thread.run(self._place, self._stage)
+        return await self._stage.thread.run(function, *args)
 
+    def _place(self, stage: Stage) -> None:
+        if not stage.claimed:
+            claim_thread(stage.device, 1)
+        network = self.policy.network.to(stage.device)
+        settle(self.policy)
 
-@asynccontextmanager
-async def open_actor(
-    original: Policy, spec: EnvSpec, device: torch.device, seed: int | None
-) -> AsyncIterator[Actor]:
-    """Act with a copy of `original`. Raises `ConfigError` if it was made for other spaces than `spec`."""
-    if difference := replace(original.spec, width=spec.width).difference(spec):
-        raise ConfigError(f"the env does not suit the policy: {difference}")
-    policy = Policy(spec, original.model, original.snapshot())
-    if not policy.is_large:
-        yield Actor(policy, _CPU, None, seed)
-        return
-    with WorkerThread("actor") as thread:
-        await thread.run(claim_thread, device, 1)
-        await thread.run(policy.network.to, device)
-        yield Actor(policy, device, thread, seed)
+        def advance(inputs: Tensors) -> tuple[Tensor, Tensors]:
+            outputs, memory = network.advance({name: send(v, stage.device) for name, v in inputs.items()})
+            return outputs.cpu(), {name: value.cpu() for name, value in memory.items()}
+
+        self.players.advance, self._placed, stage.claimed = advance, True, True

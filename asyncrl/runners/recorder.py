@@ -5,11 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from asyncrl.envs.board import STARTED, TERMINATED, TRUNCATED
-from asyncrl.envs.pool import Results
+from asyncrl.envs.results import Results
 from asyncrl.episodes.chunks import Array, Chunks, Columns, take
 from asyncrl.episodes.episode import OPEN, End
-from asyncrl.runners.acting import Decisions
+from asyncrl.policies.player import Decisions
 from asyncrl.runners.table import Table
+from asyncrl.runners.transcripts import Transcripts
 
 _MESSAGE_BYTES = 8 << 20
 _DROPPED = -1
@@ -24,19 +25,26 @@ class Recorder:
     `take` sorts rows into chunks. It leaves the last row of each open episode, to begin its next chunk.
     """
 
-    def __init__(self, slots: int, first_episode_id: int, first_env_index: int) -> None:
+    def __init__(
+        self, slots: int, first_episode_id: int, first_env_index: int, transcripts: Transcripts | None
+    ) -> None:
+        self.transcripts = transcripts
         self.steps = 0
         """The steps held."""
-        self.taken = 0
         self.latest = np.zeros(slots, np.intp)
         """The row of each slot's newest observation."""
         self.lengths = np.zeros(slots, np.int64)
         """The steps of each slot's current episode, taken or held."""
         self.episode_ids = np.zeros(slots, np.int64)
-        self.next_episode_id, self._first_env_index = first_episode_id, first_env_index
+        self.next_episode_id, self.first_env_index = first_episode_id, first_env_index
         self._size = 0
         self._arrivals, self._observations, self._inputs = Table(), Table(), Table()
         self._decisions, self._actions, self._samples = Table(), Table(), Table()
+
+    def grow(self, slots: int) -> None:
+        self.latest, self.lengths, self.episode_ids = (
+            np.resize(a, slots) for a in (self.latest, self.lengths, self.episode_ids)
+        )
 
     def add(self, results: Results, inputs: Columns) -> None:
         """Log new observations, and what the connectors changed."""
@@ -64,6 +72,8 @@ class Recorder:
         self._inputs.write(rows, inputs, stop)
         self.latest[slots], self.lengths[slots] = np.arange(start, stop), lengths
         self._size, self.steps = stop, self.steps + steps
+        if self.transcripts is not None:
+            self.transcripts.arrived(results, self.episode_ids, self.first_env_index)
 
     def inputs(self, rows: Array) -> tuple[Columns, Array]:
         """What the policy takes for these rows, and their masks."""
@@ -77,12 +87,13 @@ class Recorder:
         self._actions.write(rows, decisions.actions, self._size)
         self._samples.write(rows, decisions.samples, self._size)
 
-    def end(self, slots: Array, end: End) -> None:
-        """End these slots' episodes at their newest observations."""
-        self._arrivals["end"][self.latest[slots]] = end.code
-
-    def drop(self, slots: Array, end: End) -> None:
-        """End these slots' episodes, and discard the steps of them that are still held."""
+    def end(self, slots: Array, end: End, *, drop: bool = False) -> None:
+        """End these slots' episodes at their newest observations, or `drop` the steps that are still held."""
+        if self.transcripts is not None:
+            self.transcripts.end(slots, end)
+        if not drop:
+            self._arrivals["end"][self.latest[slots]] = end.code
+            return
         episodes = self._arrivals["episode"][: self._size]
         for episode_id in self.episode_ids[slots]:
             first, *rest = np.flatnonzero(episodes == episode_id)
@@ -90,17 +101,16 @@ class Recorder:
             episodes[rest], self._arrivals["is_step"][rest] = _DROPPED, False
             self.steps -= len(rest)
 
-    def terminate(self, slots: Array, reward: float) -> None:
-        """Complete these slots' failed steps as terminal ones that lead nowhere."""
+    def failed_steps(self, slots: Array, reward: float) -> Results:
+        """Results that complete these slots' steps as terminal ones that lead nowhere."""
         rows = self.latest[slots]
-        results = Results(
+        return Results(
             slots=slots,
             outcomes=np.full(len(slots), TERMINATED, np.uint8),
             observations=take(self._observations.columns, rows),
             rewards=np.full(len(slots), reward),
             masks=self._arrivals["mask"][rows],
         )
-        self.add(results, take(self._inputs.columns, rows))
 
     def take(self, steps: int) -> Iterator[Chunks]:
         """Remove the oldest `steps` steps, as chunks in groups of a few megabytes. Exhaust the iterator."""
@@ -126,7 +136,7 @@ class Recorder:
         for group in np.unique(groups):
             first, last = np.flatnonzero(groups == group)[[0, -1]]
             chunks = self._chunks(order[stops[first] - counts[first] : stops[last]], counts[first : last + 1])
-            self.steps, self.taken = self.steps - chunks.steps, self.taken + chunks.steps
+            self.steps -= chunks.steps
             yield chunks
 
         arrivals["is_step"][:cut] = False
@@ -138,7 +148,7 @@ class Recorder:
         acted_on, arrived = np.delete(rows, stops - 1), np.delete(rows, stops - counts)
         return Chunks(
             episode_ids=arrivals["episode"][first_rows],
-            env_indices=arrivals["slot"][first_rows] + self._first_env_index,
+            env_indices=arrivals["slot"][first_rows] + self.first_env_index,
             starts=arrivals["t"][first_rows],
             lengths=counts - 1,
             ends=arrivals["end"][last_rows],

@@ -1,22 +1,22 @@
-"""The runner: it joins a pool of sub-envs, a policy and a recorder."""
+"""The runner: it joins a pool of sub-envs, and a collector."""
 
 from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
 
+from asyncrl.callbacks import Hooks
 from asyncrl.config import Config
 from asyncrl.envs.board import NO_SEED, STARTED, TERMINATED
 from asyncrl.envs.members import Notice
-from asyncrl.envs.pool import EnvPool, Results
-from asyncrl.envs.roster import Roster
-from asyncrl.episodes.chunks import Array, Chunks, concatenate
+from asyncrl.envs.pool import EnvPool
+from asyncrl.envs.results import Results
+from asyncrl.episodes.chunks import Array
 from asyncrl.episodes.episode import End
 from asyncrl.episodes.score import Score
-from asyncrl.policies.policy import Weights
-from asyncrl.runners.acting import Actor, Decisions
-from asyncrl.runners.recorder import Recorder
-from asyncrl.seeding import Stream
+from asyncrl.policies.weights import Lineup
+from asyncrl.runners.collector import Collector, Harvest
+from asyncrl.runners.watcher import Watcher
 
 # A slot is down, or waits for a reset, or for its result, or for an action, or for that one's result.
 # From WAITING up, it has an open episode.
@@ -32,16 +32,19 @@ class Scorekeeper(Protocol):
 
 
 class Runner:
-    """The moves that training and sampling are both made of. The caller decides when to make them."""
+    """The moves that training, evaluation and sampling are made of. The caller decides when to make them.
 
-    def __init__(self, config: Config, roster: Roster, pool: EnvPool, actor: Actor) -> None:
-        self.pool, self.actor = pool, actor
+    A subclass, given as `runners.runner_class`, can add to any of them.
+    """
+
+    def __init__(
+        self, config: Config, pool: EnvPool, collector: Collector, lineup: Lineup, hooks: Hooks
+    ) -> None:
+        self.pool, self.collector, self.recorder = pool, collector, collector.recorder
+        self.lineup, self.hooks = lineup, hooks
         self.score: Scorekeeper | None = None
-        # The ids of one runner's life count up from a random start, so they differ from all others.
-        self.recorder = Recorder(pool.size, roster.seed_for(Stream.EPISODE_IDS) << 32, roster[0].env_index)
         self.states = np.full(pool.size, DOWN, np.uint8)
-        self.first_env_index = roster[0].env_index
-        self._unrecorded: list[tuple[Array, Decisions]] = []
+        self._watcher = self.recorder.transcripts and Watcher(hooks, self.recorder.transcripts)
         self._returns = np.zeros(pool.size)
         self._faults, self.lockstep = config.faults, config.deterministic
 
@@ -57,13 +60,13 @@ class Runner:
                 self.pool.submit()
             await self.pool.wait()
 
-    def receive(self) -> Results:
+    async def receive(self) -> Results:
         """Record all that has come back from the envs, and return it."""
         results, notices = self.pool.collect()
         if len(results.slots):
-            self._record(results)
+            await self._record(results)
         for notice in sorted(notices, key=lambda notice: notice.slots.start):
-            self._apply(notice)
+            await self._apply(notice)
         return results
 
     def slots(self, state: int) -> Array:
@@ -92,26 +95,26 @@ class Runner:
         """Choose actions for these slots, and send every queued command on its way."""
         if len(slots):
             self.states[slots] = STEPPING
-            rows = self.recorder.latest[slots]
-            decisions = await self.actor.decide(*self.recorder.inputs(rows))
-            self._unrecorded.append((rows, decisions))
-            self.pool.step(slots, decisions.actions)
+            if self._watcher:
+                await self._watcher.announce(slots)
+            self.pool.step(slots, await self.collector.decide(slots))
         self.pool.submit()
 
-    async def load(self, weights: Weights) -> None:
-        self._record_decisions()
-        await self.actor.load(weights)
+    async def load(self, lineup: Lineup) -> None:
+        await self.collector.load(lineup)
+        self.lineup = lineup
 
-    def take(self, steps: int) -> Iterator[Chunks]:
+    def take(self, steps: int, *, as_episodes: bool = False) -> Iterator[Harvest]:
         """Remove the oldest `steps` recorded steps. The iterator must be exhausted."""
-        self._record_decisions()
-        return self.recorder.take(steps)
+        return self.collector.take(steps, as_episodes=as_episodes)
 
-    def abandon(self, slots: Array) -> None:
+    async def abandon(self, slots: Array) -> None:
         """End these slots' episodes, so that they can be reset. None may have an env call in progress."""
-        if len(playing := slots[self.states[slots] >= WAITING]):
-            self.recorder.end(playing, End.ABANDONED)
+        playing = slots[self.states[slots] >= WAITING]
         self.states[slots[self.states[slots] != DOWN]] = IDLE
+        if len(playing):
+            self.collector.end(playing, End.ABANDONED)
+            await self._tell_of_ends(playing)
 
     async def start_afresh(self) -> None:
         """Let the calls in progress finish, abandon every open episode, and forget all that is recorded."""
@@ -119,12 +122,12 @@ class Runner:
         self.pool.wake.set()
         while True:
             await self.wait()
-            self.receive()
+            await self.receive()
             self.pool.submit()
             # A VectorEnv leaves a command unanswered until all of its slots have one.
             if not np.isin(self.states, (RESETTING, STEPPING)).any() or self.pool.settled:
                 break
-        self.abandon(np.arange(self.pool.size))
+        await self.abandon(np.arange(self.pool.size))
         self.discard()
 
     def discard(self) -> None:
@@ -132,51 +135,55 @@ class Runner:
         for _ in self.take(self.recorder.steps):
             pass
 
-    def _record_decisions(self) -> None:
-        """Done for many ticks at once, which keeps the log-probabilities out of each tick's time."""
-        if self._unrecorded:
-            rows, parts = zip(*self._unrecorded, strict=True)
-            decisions, self._unrecorded = concatenate(parts), []
-            self.recorder.add_decisions(
-                np.concatenate(rows), decisions, self.actor.log_probs(decisions), self.actor.version
-            )
-
-    def _record(self, results: Results) -> None:
-        slots, outcomes = results.slots, results.outcomes
-        self.recorder.add(results, self.actor.connect(results.observations))
-        self._returns[slots] = (self._returns[slots] + results.rewards) * (outcomes != STARTED)
+    async def _record(self, results: Results) -> None:
+        slots, is_step = results.slots, results.outcomes != STARTED
+        self.collector.record(results)
+        self._returns[slots] = (self._returns[slots] + results.rewards) * is_step
         self.states[slots] = WAITING
-        ended = slots[outcomes >= TERMINATED]
+        ended = slots[results.outcomes >= TERMINATED]
         if len(ended):
             self.states[ended] = IDLE
-        if self.score is not None:
-            for slot in ended.tolist():
-                score = Score(
-                    self._returns.item(slot),
-                    self.recorder.lengths.item(slot),
-                    self.pool.final_info(slot),
-                    self.first_env_index + slot,
-                )
+        if self._watcher:
+            await self._watcher.stepped(slots[is_step])
+        for slot in ended.tolist():
+            length, env_index = self.recorder.lengths.item(slot), self.recorder.first_env_index + slot
+            score = Score(self._returns.item(slot), length, self.pool.final_info(slot), env_index)
+            self.collector.complete(slot, score)
+            if self._watcher:
+                score.metrics |= await self._watcher.ended(slot)
+            if self.score is not None:
                 self.score.finished(slot, score)
 
-    def _apply(self, notice: Notice) -> None:
+    async def _apply(self, notice: Notice) -> None:
         slots = np.arange(notice.slots.start, notice.slots.stop)
         if notice.end is not None:
-            self._interrupt(slots[self.states[slots] >= WAITING], notice.end, notice.planned)
-        self.states[slots] = IDLE if notice.end is None else DOWN
+            await self._interrupt(slots[self.states[slots] >= WAITING], notice.end, notice.planned)
+            self.states[slots] = DOWN
+            return
+        self.states[slots] = IDLE
+        for hook in ("on_env_created", "on_env_restarted")[: 1 + notice.after_fault]:
+            await self.hooks.fire(
+                hook, self.recorder.first_env_index + notice.slots.start // self.pool.spec.width
+            )
 
-    def _interrupt(self, slots: Array, end: End, planned: bool) -> None:
+    async def _interrupt(self, slots: Array, end: End, planned: bool) -> None:
         if not len(slots):
             return
         if self.score is not None and not planned:
             self.score.interrupted(slots)
+        if self._watcher:  # an episode may be cut short before its first action, and is recorded all the same
+            await self._watcher.announce(slots)
         # An abandoned episode did nothing wrong: it only shared a host with the env that did.
         treatment = "keep" if end is End.ABANDONED else self._faults.interrupted_episodes
-        if treatment == "drop":
-            self.recorder.drop(slots, end)
-            return
-        if treatment == "terminate":
-            failed = self.states[slots] == STEPPING
-            self.recorder.terminate(slots[failed], self._faults.penalty)
-            slots = slots[~failed]
-        self.recorder.end(slots, end)
+        failed = (self.states[slots] == STEPPING) & (treatment == "terminate")
+        if failed.any():
+            self.collector.terminate(slots[failed], self._faults.penalty)
+            if self._watcher:
+                await self._watcher.stepped(slots[failed])
+        self.collector.end(slots[~failed], end, drop=treatment == "drop")
+        await self._tell_of_ends(slots)
+
+    async def _tell_of_ends(self, slots: Array) -> None:
+        if self._watcher:
+            for slot in slots.tolist():
+                await self._watcher.ended(slot)

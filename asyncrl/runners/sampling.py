@@ -1,6 +1,7 @@
 """Sampling by steps or by episodes, with no learner."""
 
-from asyncrl.episodes.chunks import concatenate
+import numpy as np
+
 from asyncrl.episodes.episode import Episode
 from asyncrl.errors import ConfigError
 from asyncrl.runners.runner import IDLE, RESETTING, WAITING, Runner
@@ -23,18 +24,28 @@ class Sampler:
         if (num_steps is None) == (num_episodes is None) or not isinstance(count, int) or count < 1:
             raise ConfigError("sample() takes either num_steps or num_episodes, a whole number of 1 or more")
         self._runner.pool.wake.set()
-        return await (self._episodes(count) if num_steps is None else self._steps(count))
+        episodes = await (self._episodes(count) if num_steps is None else self._steps(count))
+        await self._runner.hooks.fire("on_sample_end", episodes)
+        return episodes
 
     async def _steps(self, count: int) -> list[Episode]:
         runner = self._runner
         while True:
             await runner.wait()
-            runner.receive()
+            await runner.receive()
             if runner.recorder.steps >= count:
                 return self._take(count)
             allowance = max(0, count - runner.recorder.steps - runner.steps_in_flight)
-            runner.reset(runner.slots(IDLE))
-            await runner.act(runner.next_to_act(allowance))
+            if runner.pool.spec.width > 1:  # a VectorEnv steps only as a whole
+                runner.reset(runner.slots(IDLE))
+                await runner.act(runner.next_to_act(allowance))
+                continue
+            # An episode is begun only if a step is set aside for it, so none is left without one.
+            waiting = runner.slots(WAITING)
+            allowance = max(0, allowance - len(runner.slots(RESETTING)))
+            runner.reset(runner.slots(IDLE)[: max(0, allowance - len(waiting))])
+            turns = np.where(runner.recorder.lengths[waiting] > 0, runner.recorder.latest[waiting], -1)
+            await runner.act(waiting[np.argsort(turns)[:allowance]])
 
     async def _episodes(self, count: int) -> list[Episode]:
         runner = self._runner
@@ -52,8 +63,7 @@ class Sampler:
             runner.reset(runner.slots(IDLE)[:wanted])
             await runner.act(runner.slots(WAITING))
             await runner.wait()
-            runner.receive()
+            await runner.receive()
 
     def _take(self, steps: int) -> list[Episode]:
-        spec, parts = self._runner.pool.spec, list(self._runner.take(steps))
-        return concatenate(parts).episodes(spec.observation.nest, spec.action.nest) if parts else []
+        return [episode for part in self._runner.take(steps, as_episodes=True) for episode in part.episodes]

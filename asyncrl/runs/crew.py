@@ -1,8 +1,9 @@
 """The training runners, each under a supervisor."""
 
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from statistics import fmean
 
 import anyio
 import torch
@@ -12,24 +13,33 @@ from asyncrl.actors.gate import Gate
 from asyncrl.actors.latest import Latest
 from asyncrl.actors.stopwatch import Stopwatch
 from asyncrl.actors.supervisor import supervise
-from asyncrl.config import Config
-from asyncrl.envs.hosts.launcher import Launcher
-from asyncrl.envs.pool import EnvPool, open_pool
+from asyncrl.actors.thread import run_in_thread
+from asyncrl.callbacks import Hooks
+from asyncrl.config import Config, ReplaySettings
+from asyncrl.envs.pool import open_pool
 from asyncrl.envs.roster import Roster
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.errors import AsyncRLError, ConfigError, EnvError
 from asyncrl.events import Event, RunnerRestart, RunWarning
-from asyncrl.policies.policy import Policy, Weights
-from asyncrl.runners.acting import open_actor
-from asyncrl.runners.feeding import feed
+from asyncrl.policies.weights import Lineup
+from asyncrl.remote import cluster
+from asyncrl.remote.processes import open_process
+from asyncrl.remote.relay import Dispatcher
+from asyncrl.runners.assembly import runner_class
+from asyncrl.runners.collector import Delivery
+from asyncrl.runners.feeding import Ports, Station, work
 from asyncrl.runners.pacing import Pacer
-from asyncrl.runners.runner import Runner, Scorekeeper
+from asyncrl.runners.playback import check_recording, play_back
+from asyncrl.runners.runner import Scorekeeper
 from asyncrl.runs.curriculum import Curriculum
-from asyncrl.seeding import Stream
+from asyncrl.runs.launchers import Launchers
+from asyncrl.seeding import Stream, derive_seed
 
 _ATTEMPTS = 3
 _REST_S = 1.0
 _POLL_S = 0.005
+
+Life = Callable[[Roster, Ports], Awaitable[None]]
 
 
 class Crew:
@@ -38,49 +48,74 @@ class Crew:
     def __init__(
         self,
         config: Config,
-        launcher: Launcher,
+        launchers: Launchers,
         device: torch.device,
         seed: int,
-        updates: int | None,
+        batches: int | None,
         score: Scorekeeper,
+        hooks: Hooks,
         emit: Callable[[Event], None],
     ) -> None:
         self.spec: Latest[EnvSpec] = Latest()
         """Known once the first env is built."""
-        self.weights: Latest[Weights] = Latest()
+        self.lineup: Latest[Lineup] = Latest()
         """The runners wait for the first weights, and then pick up each new version."""
         self.gate = Gate()
         max_lag = 0 if config.deterministic else config.algorithm.max_policy_lag
-        self.pacer = Pacer(config.algorithm.batch_steps, max_lag, updates)
+        self.pacer = Pacer(config.algorithm.batch_steps, max_lag, batches)
         lag_steps = (max_lag + 1) * config.algorithm.batch_steps
-        self.queue: Channel[bytes] = Channel(
+        self.queue: Channel[Delivery] = Channel(
             steps=config.runners.queue_steps or lag_steps, size=config.runners.queue_mb * 1e6
         )
-        self.pools: list[EnvPool] = []
+        self.stations: list[Station] = []
         """One for each healthy runner."""
-        self._config, self._launcher, self._device = config, launcher, device
-        self._score, self._emit = score, emit
-        self._rosters = Roster.split(config.runners.num_envs, config.runners.num_env_runners, seed)
+        self.hooks = hooks
+        self._config, self._launchers, self._device, self._seed, self._emit = (
+            config,
+            launchers,
+            device,
+            seed,
+            emit,
+        )
+        rosters = Roster.split(config.runners.num_envs, config.runners.num_env_runners, seed)
         if config.deterministic:  # separate tasks would interleave their steps by timing
-            self._rosters = [Roster.join(self._rosters)]
-        self.busy = {roster: Stopwatch() for roster in self._rosters}
-        self._at_work = len(self._rosters)
-        self._sent: Counter[Roster] = Counter()
-        self.curriculum = Curriculum(self._rosters, self.pools)
+            rosters = [Roster.join(rosters)]
+        shared = self.lineup, self.pacer, self.queue, self.gate, score, hooks, emit, self._join
+        self._ports = {roster: Ports(*shared, Stopwatch()) for roster in rosters}
+        self._at_work = len(rosters)
+        self.curriculum = Curriculum(rosters, self.stations)
+        runner_class(config)  # so that a bad one is refused before any env is built
+
+    @property
+    def paused(self) -> bool:
+        return "pause" in self.gate.reasons
+
+    @property
+    def acting_s(self) -> float:
+        return fmean(ports.busy.seconds for ports in self._ports.values())
 
     async def run(self) -> None:
         """Runs until it is cancelled. Raises once no runner can go on."""
-        async with anyio.create_task_group() as group:
-            for roster in self._rosters:
-                group.start_soon(self._supervise, roster)
+        config, launcher = self._config, self._launchers.training
+        if isinstance(config.algorithm, ReplaySettings) and config.algorithm.plays_back:
+            await self._play_back(config.algorithm)
+        life: Life = partial(work, config, launcher, self._device)
+        on_ray = config.runners.placement == "ray"
+        if config.runners.placement != "task":
+            life = Dispatcher(
+                config, launcher, self._device, cluster.open_actor if on_ray else open_process
+            ).work
+        async with cluster.connected() if on_ray else nullcontext(), anyio.create_task_group() as group:
+            for roster in self._ports:
+                group.start_soon(self._supervise, roster, life)
 
     async def come_to_rest(self) -> None:
         """With the gate closed, wait for the env calls in progress, but not for one that is stuck."""
         with anyio.move_on_after(_REST_S):
-            while not all(pool.settled for pool in self.pools):
+            while not all(station.settled for station in self.stations):
                 await anyio.sleep(_POLL_S)
 
-    async def _supervise(self, roster: Roster) -> None:
+    async def _supervise(self, roster: Roster, life: Life) -> None:
         worker_index = roster[0].worker_index
 
         def on_restart(error: Exception) -> None:
@@ -89,8 +124,8 @@ class Crew:
 
         try:
             await supervise(
-                partial(self._run_one, roster),
-                progress=lambda: self._sent[roster],
+                partial(life, roster, self._ports[roster]),
+                progress=lambda: self._ports[roster].sent,
                 on_restart=on_restart,
                 fatal=AsyncRLError,
                 attempts=_ATTEMPTS,
@@ -109,26 +144,28 @@ class Crew:
                 await anyio.sleep(_POLL_S)
             self._at_work += 1
             on_restart(error)
-            await self._supervise(roster)
+            await self._supervise(roster, life)
 
-    async def _run_one(self, roster: Roster) -> None:
-        config = self._config
-        async with open_pool(config, roster, self._launcher, self._emit) as pool:
-            if difference := (self.spec.value or pool.spec).difference(pool.spec):
-                raise ConfigError(f"all sub-envs must have the same spaces and size: {difference}")
-            self.spec.publish(pool.spec)
-            self.pools.append(pool)
-            try:
-                weights = await self.weights.get()
-                policy = Policy(pool.spec, config.model, weights)
-                async with open_actor(
-                    policy, pool.spec, self._device, roster.seed_for(Stream.ACTING)
-                ) as actor:
-                    runner = Runner(config, roster, pool, actor)
-                    runner.score = self._score
-                    try:
-                        await feed(runner, self.weights, self.pacer, self.queue, self.gate, self.busy[roster])
-                    finally:
-                        self._sent[roster] += runner.recorder.taken
-            finally:
-                self.pools.remove(pool)
+    async def _play_back(self, settings: ReplaySettings) -> None:
+        """One evaluation env is built first, since only an env knows its spaces."""
+        config = self._config.for_evaluation()
+        roster = Roster.for_evaluation(1, self._config.runners.num_envs, self._seed)
+        async with open_pool(config, roster, self._launchers.evaluation, self._emit) as pool:
+            spec = pool.spec
+        if spec.agents is not None:
+            raise ConfigError("algorithm.recording needs an env with one agent")
+        await run_in_thread(check_recording, settings, spec)
+        self.spec.publish(spec)
+        first_id = derive_seed(self._seed, Stream.EPISODE_IDS) << 32
+        await play_back(settings, first_id, next(iter(self._ports.values())))
+
+    @contextmanager
+    def _join(self, station: Station) -> Iterator[None]:
+        if difference := (self.spec.value or station.spec).difference(station.spec):
+            raise ConfigError(f"all sub-envs must have the same spaces and size: {difference}")
+        self.spec.publish(station.spec)
+        self.stations.append(station)
+        try:
+            yield
+        finally:
+            self.stations.remove(station)

@@ -10,16 +10,16 @@ import msgspec
 import numpy as np
 
 from asyncrl.envs.errands import Errand, set_attribute
-from asyncrl.envs.pool import EnvPool
 from asyncrl.envs.roster import Roster
+from asyncrl.runners.feeding import Station
 
 
 class Curriculum:
-    def __init__(self, rosters: Sequence[Roster], pools: Collection[EnvPool]) -> None:
-        """`pools` is the live collection of the healthy runners' pools."""
+    def __init__(self, rosters: Sequence[Roster], stations: Collection[Station]) -> None:
+        """`stations` is the live collection of the healthy runners."""
         self._setup: dict[str, Errand] = {}
         self._values: dict[str, Any] = {}
-        self._pools = pools
+        self._stations = stations
         self._changing = asyncio.Lock()
         for roster in rosters:
             roster.setup = self._setup
@@ -40,7 +40,7 @@ class Curriculum:
                 raise
 
     async def _ask(self, errand: Errand) -> list[Any]:
-        return [result for pool in list(self._pools) for result in await pool.ask(errand)]
+        return [result for station in list(self._stations) for result in await station.ask(errand)]
 
     async def set_value(self, name: str, value: Any) -> None:
         await self.run(partial(set_attribute, name, value), keep_as=name)

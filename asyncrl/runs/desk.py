@@ -1,8 +1,9 @@
 """The run's side of the monitor: it keeps `status.json` fresh, and takes commands."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import anyio
 import msgspec
@@ -19,7 +20,9 @@ class Desk:
     def __init__(self, run_dir: Path, meter: UsageMeter) -> None:
         self._path, self._box, self._meter = run_dir / STATUS_FILE, CommandBox(run_dir), meter
 
-    async def serve(self, read: Callable[[], Status], obey: Callable[[Command], Awaitable[object]]) -> None:
+    async def serve(
+        self, read: Callable[[], Status], obey: Callable[[Command], Coroutine[Any, Any, None]]
+    ) -> None:
         """Runs until it is cancelled, and leaves the last status behind."""
         with WorkerThread("desk") as thread:
             try:
@@ -35,14 +38,14 @@ class Desk:
                 with anyio.CancelScope(shield=True):
                     await thread.run(self._box.close)
 
-    def write(self, status: Status) -> None:
+    def _write(self, status: Status) -> None:
         partial = self._path.with_name(f".{STATUS_FILE}.partial")
         with suppress(OSError):  # a full disk costs the view, not the run
             partial.write_bytes(msgspec.json.encode(status))
             partial.replace(self._path)
 
     def _exchange(self, status: Status) -> list[Command]:
-        self.write(status)
+        self._write(status)
         self._meter.refresh()
         with suppress(OSError):
             return self._box.take()

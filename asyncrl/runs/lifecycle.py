@@ -15,10 +15,10 @@ from asyncrl.actors.thread import WorkerThread, run_in_thread
 from asyncrl.config import Config
 from asyncrl.errors import AsyncRLError, ConfigError
 from asyncrl.events import Event, RunEnd, RunWarning, StopReason, Summary
+from asyncrl.runs.checkpoints.resuming import read_history
 from asyncrl.runs.folder import RunFolder, open_run_folder
 from asyncrl.runs.hub import EventHub
 from asyncrl.runs.launchers import Launchers
-from asyncrl.runs.resuming import read_history
 from asyncrl.runs.tensorboard import TensorBoardLog
 
 if TYPE_CHECKING:  # it imports torch, which is done off the loop, while the env template starts

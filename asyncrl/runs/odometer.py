@@ -4,7 +4,7 @@ import math
 
 from asyncrl.actors.stopwatch import Stopwatch
 from asyncrl.config import Config
-from asyncrl.runs.checkpoints import Stored
+from asyncrl.runs.checkpoints.files import Stored
 from asyncrl.seeding import Stream, derive_seed
 
 
@@ -27,7 +27,7 @@ class Odometer:
         return self._earlier_s + self.clock.seconds
 
     @property
-    def updates_to_do(self) -> int | None:
+    def batches_to_do(self) -> int | None:
         """In this launch, if `stop.env_steps` is set."""
         if self._budget is None:
             return None

@@ -1,11 +1,21 @@
-"""The `progress` event."""
+"""What a run says of itself: its start, its progress and its status."""
 
-from asyncrl.episodes.score import mean_infos
-from asyncrl.events import Progress
-from asyncrl.learner import Learner
+import os
+import socket
+
+import psutil
+from msgspec.structs import asdict
+
+from asyncrl.config import Config
+from asyncrl.config.files import name_of
+from asyncrl.episodes.score import mean_metrics
+from asyncrl.evaluation.evaluator import Evaluator
+from asyncrl.events import Progress, RunStart
+from asyncrl.learner.learner import Learner
+from asyncrl.live import SlotStatus, Stage, Status
 from asyncrl.runs.crew import Crew
 from asyncrl.runs.odometer import Odometer
-from asyncrl.runs.tally import Counts
+from asyncrl.runs.tally import Tally
 from asyncrl.runs.usage import UsageMeter
 
 _SHORTEST_SPAN_S = 0.5
@@ -15,24 +25,53 @@ class Gauge:
     """Reads a run's counters."""
 
     def __init__(
-        self, crew: Crew, learner: Learner, counts: Counts, odometer: Odometer, meter: UsageMeter
+        self,
+        crew: Crew,
+        learner: Learner,
+        evaluator: Evaluator,
+        tally: Tally,
+        odometer: Odometer,
+        meter: UsageMeter,
     ) -> None:
-        self._crew, self._learner, self._counts, self._odometer = crew, learner, counts, odometer
-        self._meter = meter
+        self._crew, self._learner, self._evaluator = crew, learner, evaluator
+        self._tally, self._odometer, self._meter = tally, odometer, meter
         self._earlier = self._previous = odometer.seconds, odometer.env_steps(0)
+        self._slots: dict[int, SlotStatus] = {}
 
-    def read(self, *, final: bool = False) -> Progress:
-        crew, learner, counts = self._crew, self._learner, self._counts
+    @property
+    def has_updated(self) -> bool:
+        return self._learner.state.updates > self._odometer.earlier_updates
+
+    def start(self, config: Config, *, device: str, env_mode: str, run_dir: str) -> RunStart:
+        return RunStart(
+            env=name_of(config.env),
+            algorithm=name_of(config.algorithm.name).rpartition(":")[2],
+            device=device,
+            parameters=self._learner.parameter_count,
+            env_steps=self._odometer.earlier_steps,
+            seconds=self._odometer.seconds,
+            run_dir=run_dir,
+            stop={key: limit for key, limit in asdict(config.stop).items() if limit is not None},
+            num_envs=0 if config.algorithm.plays_back else config.runners.num_envs,
+            env_mode=env_mode,
+            placement=config.runners.placement,
+            max_policy_lag=config.algorithm.max_policy_lag,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            process_start=psutil.Process().create_time(),
+        )
+
+    def progress(self, *, final: bool = False) -> Progress:
+        crew, learner, counts = self._crew, self._learner, self._tally.counts
         seconds, env_steps = now = self._odometer.seconds, self._odometer.env_steps(crew.pacer.env_steps)
         if seconds - self._previous[0] >= _SHORTEST_SPAN_S:  # a speed over a moment would be noise
             self._earlier, self._previous = self._previous, now
         then, steps_then = self._earlier
-        paused = "pause" in crew.gate.reasons
         return Progress(
             env_steps=env_steps,
-            updates=learner.state.weights.version,
+            updates=learner.state.updates,
             seconds=seconds,
-            steps_per_s=0.0 if paused else (env_steps - steps_then) / max(seconds - then, 1e-9),
+            steps_per_s=0.0 if crew.paused else (env_steps - steps_then) / max(seconds - then, 1e-9),
             episodes=counts.episodes,
             episode_return=counts.episode_return,
             episode_length=counts.episode_length,
@@ -41,17 +80,32 @@ class Gauge:
             env_faults=counts.env_faults,
             env_timeouts=counts.env_timeouts,
             env_restarts=counts.env_restarts,
-            healthy_envs=sum(pool.healthy for pool in crew.pools),
-            healthy_runners=len(crew.pools),
+            healthy_envs=sum(station.healthy for station in crew.stations),
+            healthy_runners=len(crew.stations),
             runner_restarts=counts.runner_restarts,
             policy_lag=learner.policy_lag,
             late_steps=learner.late_steps,
             paced_s=crew.pacer.held_back.seconds,
-            acting_s=sum(watch.seconds for watch in crew.busy.values()) / len(crew.busy),
+            acting_s=crew.acting_s,
             learning_s=learner.busy.seconds,
-            system=self._meter.latest,
             queue=crew.queue.statistics(),
-            metrics=learner.metrics | mean_infos(counts.recent),
-            paused=paused,
+            system=self._meter.latest,
+            metrics=learner.metrics | mean_metrics(counts.recent) | crew.hooks.logged,
+            paused=crew.paused,
             final=final,
+        )
+
+    def status(self, *, stopped: bool) -> Status:
+        """The slots of a runner that is restarting are down. Once the run stops, they stay as they were."""
+        if not stopped:
+            for slot in self._slots.values():
+                slot.state, slot.phase, slot.busy_s = "down", None, 0.0
+        live = [slot for station in self._crew.stations for slot in station.slots()]
+        self._slots |= {slot.env_index: slot for slot in live}
+        slots = [*self._slots.values(), *self._evaluator.slots()]
+        stage: Stage = "paused" if self._crew.paused else "training" if self.has_updated else "starting"
+        return Status(
+            stage="finishing" if stopped else stage,
+            env_steps=self._odometer.env_steps(self._crew.pacer.env_steps),
+            slots=[self._tally.with_history(slot) for slot in slots],
         )

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from asyncrl.config import Config
 from asyncrl.evaluation.evaluator import Evaluator
 from asyncrl.events import EvaluationResult, Event, RunWarning
-from asyncrl.policies.policy import Policy
+from asyncrl.learner.learner import LearnerState
 
 
 class _Background(Struct):
@@ -25,18 +25,14 @@ class Reviews:
         config: Config,
         evaluator: Evaluator,
         emit: Callable[[Event], None],
-        on_best: Callable[[Policy, EvaluationResult], Awaitable[None]],
+        on_best: Callable[[LearnerState, float], Awaitable[None]],
         on_target: Callable[[], None],
     ) -> None:
         self.evaluator = evaluator
         self.last_return: float | None = None
         self.best_return: float | None = None
-        self._target, self._emit, self._on_best, self._on_target = (
-            config.stop.eval_return,
-            emit,
-            on_best,
-            on_target,
-        )
+        self._target, self._emit = config.stop.eval_return, emit
+        self._on_best, self._on_target = on_best, on_target
         self._reviewed: int | None = None
         self._background: _Background | None = None
 
@@ -44,9 +40,9 @@ class Reviews:
     def busy(self) -> bool:
         return self._background is not None or self.evaluator.busy
 
-    async def review(self, policy: Policy, env_steps: int) -> EvaluationResult:
-        result = await self.evaluator.evaluate(policy, env_steps)
-        self._reviewed = policy.version
+    async def review(self, state: LearnerState) -> EvaluationResult:
+        result = await self.evaluator.evaluate(state.lineup, state.env_steps)
+        self._reviewed = state.lineup.version
         score = result.return_mean if result.status == "complete" else None
         if score is not None:
             self.last_return = score
@@ -58,31 +54,32 @@ class Reviews:
             self._emit(RunWarning(message=result.problem))
         if self._target is not None and score is not None and score >= self._target:
             self._on_target()
-        if result.best:
-            await self._on_best(policy, result)
+        if result.best and score is not None:
+            await self._on_best(state, score)
+        await self.evaluator.hooks.fire("on_evaluation_end", result)
         return result
 
     def start(
-        self, group: TaskGroup, policy: Policy, env_steps: int, on_done: Callable[[EvaluationResult], None]
+        self, group: TaskGroup, state: LearnerState, on_done: Callable[[EvaluationResult], None]
     ) -> None:
         """Review in the background."""
-        self._background = background = _Background(policy.version, anyio.CancelScope(), anyio.Event())
+        self._background = background = _Background(state.lineup.version, anyio.CancelScope(), anyio.Event())
 
         async def review() -> None:
             try:
                 with background.scope:
-                    on_done(await self.review(policy, env_steps))
+                    on_done(await self.review(state))
             finally:
                 self._background = None
                 background.done.set()
 
         group.start_soon(review)
 
-    async def conclude(self, policy: Policy, env_steps: int) -> None:
+    async def conclude(self, state: LearnerState) -> None:
         """Review the final weights, unless that is done. A review of older ones gives way."""
         if background := self._background:
-            if background.version != policy.version:
+            if background.version != state.lineup.version:
                 background.scope.cancel()
             await background.done.wait()
-        if self._reviewed != policy.version:
-            await self.review(policy, env_steps)
+        if self._reviewed != state.lineup.version:
+            await self.review(state)

@@ -6,19 +6,20 @@ from contextlib import asynccontextmanager
 import anyio
 
 from asyncrl.actors.supervisor import unwrapped_errors
+from asyncrl.actors.thread import run_in_thread
 from asyncrl.algorithms.devices import choose_device, single_threaded
+from asyncrl.callbacks import Hooks
 from asyncrl.config import Config
 from asyncrl.envs.hosts.launcher import Launcher
 from asyncrl.envs.pool import open_pool
 from asyncrl.envs.roster import Roster
 from asyncrl.evaluation.evaluator import Evaluator
-from asyncrl.evaluation.match import OnTick
+from asyncrl.evaluation.match import Audience
 from asyncrl.events import EvaluationResult, Event
-from asyncrl.policies.policy import Policy
-from asyncrl.runners.acting import open_actor
-from asyncrl.runners.runner import Runner
+from asyncrl.policies.weights import Lineup
+from asyncrl.runners.assembly import assemble
 from asyncrl.runners.sampling import Sampler
-from asyncrl.seeding import Stream, derive_seed
+from asyncrl.runs.lineups import evaluation_opponents, starting_lineup
 
 
 def _ignore(event: Event) -> None:
@@ -26,29 +27,32 @@ def _ignore(event: Event) -> None:
 
 
 @asynccontextmanager
-async def open_sampler(config: Config, launcher: Launcher, policy: Policy | None) -> AsyncIterator[Sampler]:
-    device = choose_device(config.device)
+async def open_sampler(config: Config, launcher: Launcher, lineup: Lineup | None) -> AsyncIterator[Sampler]:
+    device, hooks = choose_device(config.device), Hooks(config.callbacks)
     roster = Roster.join(Roster.split(config.runners.num_envs, config.runners.num_env_runners, config.seed))
     with single_threaded():
         async with open_pool(config, roster, launcher, _ignore) as pool:
-            policy = policy or Policy(pool.spec, config.model, derive_seed(config.seed, Stream.LEARNER, 0))
-            async with open_actor(policy, pool.spec, device, roster.seed_for(Stream.ACTING)) as actor:
-                yield Sampler(Runner(config, roster, pool, actor))
+            lineup = lineup or starting_lineup(config, pool.spec)
+            with assemble(config, roster, pool, lineup, device, hooks) as runner:
+                yield Sampler(runner)
 
 
 async def evaluate_once(
     config: Config,
     launcher: Launcher,
-    policy: Policy,
+    lineup: Lineup,
     env_steps: int = 0,
     emit: Callable[[Event], None] = _ignore,
-    on_tick: OnTick | None = None,
+    audience: Audience | None = None,
 ) -> EvaluationResult:
-    evaluator = Evaluator(config, launcher, choose_device(config.device), config.seed, emit)
-    evaluator.on_tick = on_tick
+    hooks = Hooks(config.callbacks)
+    evaluator = Evaluator(config, launcher, choose_device(config.device), config.seed, hooks, emit)
+    evaluator.audience = audience or Audience()
+    evaluator.opponents = await run_in_thread(evaluation_opponents, config)
     with single_threaded(), unwrapped_errors():
         async with anyio.create_task_group() as group:
             group.start_soon(evaluator.serve)
-            result = await evaluator.evaluate(policy, env_steps)
+            result = await evaluator.evaluate(lineup, env_steps)
             group.cancel_scope.cancel()
+    await hooks.fire("on_evaluation_end", result)
     return result

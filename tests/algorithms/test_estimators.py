@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asyncrl.algorithms.estimators import discounted_sums, gae
+from asyncrl.algorithms.estimators import discounted_sums, gae, vtrace
 from asyncrl.algorithms.schedules import annealed, value_at
 
 
@@ -47,3 +47,24 @@ def test_schedules():
     assert [value_at(((100, 1.0), (200, 0.0)), steps) for steps in (0, 150, 999)] == [1, 0.5, 0]
     assert value_at(annealed(0.4, 100), 75) == pytest.approx(0.1)
     assert value_at(annealed(0.4, None), 75) == 0.4
+
+
+def test_vtrace_by_hand():
+    rewards, discounts = torch.tensor([1.0, 2, 3]), torch.tensor([0.5, 0.5, 0])
+    values, next_values = torch.tensor([1.0, 2, 4]), torch.tensor([2.0, 4, 9])
+    is_last, ratios = torch.tensor([False, False, True]), torch.tensor([0.5, 3, 0.25])
+    returns, advantages = vtrace(rewards, discounts, values, next_values, is_last, ratios, max_rho=2)
+    # The errors are 1, 2 and -1. The rhos are 0.5, 2 and 0.25, and the traces 0.5, 1 and 0.25.
+    assert returns.tolist() == [1 + 0.5 + 0.25 * 3.875, 2 + 4 - 0.5 * 0.25, 4 - 0.25]
+    assert advantages.tolist() == [0.5 * (1 + 0.5 * 5.875 - 1), 2 * (2 + 0.5 * 3.75 - 2), -0.25]
+
+
+@given(st.integers(0, 1000), st.integers(1, 40), st.sampled_from([0.0, 0.9, 1.0]))
+def test_on_policy_vtrace_is_the_lambda_return(seed, steps, trace_lambda):
+    rewards, values, dice = torch.randn(3, steps, generator=torch.Generator().manual_seed(seed)).double()
+    is_last = (dice > 0.5) | (torch.arange(steps) == steps - 1)
+    discounts, next_values = 0.9 * (dice < 1).double(), torch.where(is_last, dice, values.roll(-1))
+    arguments = rewards, discounts, values, next_values, is_last
+    returns, advantages = vtrace(*arguments, torch.ones(steps).double(), trace_lambda=trace_lambda)
+    torch.testing.assert_close(advantages, gae(*arguments, trace_lambda))
+    torch.testing.assert_close(returns, values + advantages)

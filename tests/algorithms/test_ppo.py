@@ -10,7 +10,8 @@ from asyncrl.algorithms.batch import Batch
 from asyncrl.algorithms.optimizer import Optimizer
 from asyncrl.algorithms.ppo import PPO
 from asyncrl.envs.spaces import describe
-from asyncrl.policies.connectors import ClipRewards, Pipeline
+from asyncrl.policies.to_learner import ToLearner
+from asyncrl.policies.weights import Design
 from tests import toys
 from tests.conftest import logged, small
 from tests.episodes.test_codec import make_chunks
@@ -23,13 +24,13 @@ cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA de
 def learner(device=CPU, hidden=(), **settings):
     algorithm = asyncrl.PPO(**settings).resolved(images=False, atari=False)
     config = asyncrl.Config(env="unused", algorithm=algorithm, model={"hidden": hidden})
-    policy = asyncrl.Policy(SPEC, config.model, 0).requires_grad_()
+    policy = asyncrl.Policy(SPEC, Design.of(config), 0).requires_grad_()
     policy.network.to(device)
-    return policy, PPO(config, policy, device, 0, pytest.fail)
+    return policy, PPO(asyncrl.Setup(config, policy, device, 0, pytest.fail))
 
 
-def batch_of(chunks, device=CPU, connectors=()):
-    return Batch.from_chunks(chunks, Pipeline(connectors), device)
+def batch_of(chunks, device=CPU):
+    return Batch.from_chunks(chunks, device)
 
 
 def random_chunks(steps, seed=0):
@@ -77,7 +78,12 @@ def test_each_step_is_trained_on_once_an_epoch_whatever_the_minibatch_size():
 
 def test_rewards_can_be_clipped_for_the_learner():
     chunks = make_chunks([3], [None], np.zeros((4, 1), "f"), [-5, 0.5, 7])
-    assert batch_of(chunks, connectors=[ClipRewards()]).rewards.tolist() == [-1, 0.5, 1]
+    config = small(
+        "unused",
+        algorithm={"clip_rewards": True},
+        connectors={"to_learner": {"name": "scale_rewards", "factor": 0.5}},
+    )
+    assert ToLearner(config).rework(chunks).rewards.tolist() == [-1, 0.25, 1]
 
 
 def test_the_optimizer_is_adam_with_clipping():
@@ -129,7 +135,7 @@ def test_the_captured_update_matches_the_eager_one():
         policy, ppo = learner(device, (32,), minibatch_size=32, learning_rate=schedule, entropy_coef=schedule)
         ppo.gradient_step.capture = capture
         for update in range(3):
-            ppo.update(batch_of(random_chunks(101, update), device), update * 101)
+            ppo.learn(random_chunks(101, update), update * 101, 101)
         assert ppo.gradient_step.graphs == (2 if capture else 0)
         results.append(policy.snapshot().state)
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)

@@ -4,6 +4,7 @@ import torch
 import asyncrl
 from asyncrl.envs.spaces import describe
 from asyncrl.evaluation.schedule import Schedule
+from asyncrl.policies.weights import Design
 from tests import toys
 from tests.conftest import FOREVER, logged, next_event, small, until
 
@@ -12,7 +13,7 @@ pytestmark = pytest.mark.anyio
 
 async def evaluate(env, like=None, **settings):
     like = like or env
-    policy = asyncrl.Policy(describe(like.observation_space, like.action_space), asyncrl.Model(), 0)
+    policy = asyncrl.Policy(describe(like.observation_space, like.action_space), Design(), 0)
     return await asyncrl.evaluate(small(env, **settings), policy)
 
 

@@ -10,6 +10,7 @@ from asyncrl.envs.spaces import describe
 from asyncrl.policies.encoders import Cnn
 from asyncrl.policies.layers import tanh
 from asyncrl.policies.policy import to_tensors
+from asyncrl.policies.weights import Design
 from tests import toys
 from tests.conftest import logged, small
 from tests.episodes.test_codec import make_chunks
@@ -46,7 +47,7 @@ ACTIONS = [
 
 
 def policy_for(observation_space, action_space):
-    return asyncrl.Policy(describe(observation_space, action_space), asyncrl.Model(), 0)
+    return asyncrl.Policy(describe(observation_space, action_space), Design(), 0)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import asyncrl
-from asyncrl.learner import Learner
+from asyncrl.learner.learner import Learner
 from asyncrl.runners.runner import Runner
 from tests import toys
 from tests.conftest import FOREVER, logged, next_event, small, until
@@ -99,7 +99,7 @@ async def test_a_failed_runner_restarts_while_the_other_goes_on(ledger, monkeypa
     act, failures = Runner.act, [RuntimeError("the runner broke")]
 
     async def fail_once(self, slots):
-        if failures and self.actor.version >= 2 and self.recorder.steps:
+        if failures and self.lineup.version >= 2 and self.recorder.steps:
             raise failures.pop()
         await act(self, slots)
 

@@ -11,9 +11,10 @@ import torch
 
 import asyncrl
 from asyncrl.actors.thread import WorkerThread
-from asyncrl.learner import Learner
-from asyncrl.runs.checkpoints import Checkpoints
-from asyncrl.runs.saving import learner_state_from
+from asyncrl.learner.learner import Learner
+from asyncrl.runners.collector import Harvest
+from asyncrl.runs.checkpoints.files import Checkpoints
+from asyncrl.runs.checkpoints.saving import learner_state_from
 from tests import toys
 from tests.conftest import FOREVER, logged, next_event, python, small, start, until, wait_until
 
@@ -79,11 +80,11 @@ async def test_after_a_resume_the_same_batch_gives_the_same_update(batches):
     await asyncrl.train(small("Pendulum-v1", stop={"env_steps": 128}, **settings))
     stored, config = Checkpoints(Path("run")).latest(pytest.fail), asyncrl.load_config("run/config.toml")
     with WorkerThread("test") as thread:
-        arguments = config, stored.spec, learner_state_from(stored), torch.device("cpu"), thread, pytest.fail
+        arguments = config, learner_state_from(stored, config), torch.device("cpu"), thread, pytest.fail
         learner = await thread.run(Learner, *arguments)
-        await learner.update([third_batch])
+        await learner.update([Harvest(64, [("policy", stored.spec, third_batch)], []).encoded()])
     expected = asyncrl.load_policy("whole").snapshot().state
-    torch.testing.assert_close(learner.state.weights.state, expected, rtol=0, atol=0)
+    torch.testing.assert_close(learner.state.lineup.weights["policy"].state, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

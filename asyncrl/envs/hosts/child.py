@@ -6,7 +6,7 @@ import random
 import signal
 import socket
 import sys
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +16,7 @@ from asyncrl.envs.board import SharedMemory
 from asyncrl.envs.hosts import lineage
 from asyncrl.envs.hosts.spawn import STACK_SIGNAL, Spawn
 from asyncrl.envs.messages import Inbox, Quit, Report, Request, Started, send
+from asyncrl.envs.protocol import run_at_once
 from asyncrl.envs.source import EnvSource
 from asyncrl.envs.worker import Interrupted, Worker
 from asyncrl.seeding import Stream, derive_seed
@@ -53,25 +54,19 @@ def serve(spawn: Spawn, connection: socket.socket, memory: list[int], load: Call
         for request in _requests(connection):
             if isinstance(request, Quit):
                 break
-            _complete(worker.handle(request))
+            run_at_once(worker.handle(request))
             reaper.tend()
     except (Interrupted, ConnectionError):
         pass
     finally:
         serving = False
-        _complete(worker.close_all())
+        run_at_once(worker.close_all())
 
 
 def _requests(connection: socket.socket) -> Iterator[Request]:
     inbox: Inbox[Request] = Inbox(Request)
     while data := connection.recv(65536):
         yield from inbox.feed(data)
-
-
-def _complete(work: Coroutine[Any, Any, None]) -> None:
-    """Run a coroutine that never suspends. With no event loop here, envs are free to run their own."""
-    with suppress(StopIteration):
-        work.send(None)
 
 
 def _redirect_output(spawn: Spawn) -> None:

@@ -27,7 +27,7 @@ class Launcher:
         self._requested = self.mode = env_mode
         self._package: bytes | None = None
         self._template: Template | None = None
-        self._logs = Path()
+        self.logs = Path()
         if env_mode == "auto":
             self.mode = "task" if source.looks_async else "process"
         if self.mode == "process":
@@ -41,7 +41,7 @@ class Launcher:
     @asynccontextmanager
     async def running(self, logs: Path) -> AsyncIterator[None]:
         """Start the template, if one is needed. Leaving ends it, along with any host that remains."""
-        self._logs = logs
+        self.logs = logs
         try:
             if self.mode == "process":
                 self._live_template()
@@ -52,7 +52,7 @@ class Launcher:
                     await run_in_thread(self._template.close)
 
     def log(self, name: str) -> HostLog:
-        return HostLog(self._logs, name)
+        return HostLog(self.logs, name)
 
     def connect(self, memory: SharedMemory, log: HostLog, report: OnReport, group: TaskGroup) -> Connection:
         if self.mode == "process":
@@ -74,6 +74,6 @@ class Launcher:
             if self._template is not None:
                 self._template.close()
             self._package = self._package or pack(self.source)
-            self._logs.mkdir(parents=True, exist_ok=True)
-            self._template = Template(self._package, HostLog(self._logs, "import"))
+            self.logs.mkdir(parents=True, exist_ok=True)
+            self._template = Template(self._package, HostLog(self.logs, "import"))
         return self._template

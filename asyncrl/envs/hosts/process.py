@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from typing import ClassVar
 
 import msgspec
 import psutil
@@ -32,6 +33,9 @@ class Template:
     Once its socket closes, however that comes about, it ends every host and all that they started.
     """
 
+    held_open: ClassVar[tuple[int, ...]] = ()
+    """Descriptors for this process's templates to inherit, by which another can tell when they are gone."""
+
     def __init__(self, package: bytes, log: HostLog) -> None:
         self._socket, theirs = socket.socketpair()
         with theirs, tempfile.TemporaryFile() as file, log.output.open("ab") as output:
@@ -40,7 +44,7 @@ class Template:
             descriptors = (theirs.fileno(), file.fileno())
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-c", _START, *map(str, (*descriptors, *sys.path))],
-                pass_fds=descriptors,
+                pass_fds=descriptors + self.held_open,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

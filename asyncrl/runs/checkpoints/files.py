@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from asyncrl.config.algorithms import Head
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.episodes.packing import PackedArray
 from asyncrl.errors import ConfigError, FormatError
@@ -21,20 +22,45 @@ CHECKPOINT_VERSION = 1
 _MAGIC = "asyncrl checkpoint"
 
 
+class StoredDesign(msgspec.Struct):
+    """`[model]` and `[connectors]`, as they are written in TOML."""
+
+    model: dict[str, Any]
+    connectors: dict[str, Any]
+    head: Head
+
+    def own_parts(self) -> list[tuple[str, str, Any]]:
+        """The section, key and value of each setting that names the user's code."""
+        found: list[tuple[str, str, Any]] = [
+            ("model", key, self.model[key]) for key in ("encoder", "network") if key in self.model
+        ]
+        found += [("connectors", key, parts) for key, parts in self.connectors.items()]
+        return [(section, key, value) for section, key, value in found if _names_code(value)]
+
+
+class StoredPolicy(msgspec.Struct):
+    spec: EnvSpec
+    design: StoredDesign
+    state: dict[str, PackedArray]
+    algorithm: dict[str, PackedArray]
+    """Optimisers, target networks and the like. Empty for a policy that does not learn."""
+
+
 class Stored(msgspec.Struct, kw_only=True):
-    """What a checkpoint holds. The best one has only the policy, and cannot be resumed from."""
+    """What a checkpoint holds. The best one has only the policies, and cannot be resumed from."""
 
     env: str
     algorithm: str
-    model: dict[str, Any]
     spec: EnvSpec
-    policy: dict[str, PackedArray]
+    design: StoredDesign
+    policies: dict[str, StoredPolicy]
+    roles: dict[str, str]
+    version: int
     updates: int
     env_steps: int
-    """The steps that the policy was trained on."""
+    """The steps that the policies were trained on."""
     eval_return: float | None = None
     """Set in the best checkpoint."""
-    optimizer: dict[str, PackedArray] = {}
     reported_steps: int = 0
     """With those that were recorded, but not yet trained on, when the run stopped."""
     seconds: float = 0.0
@@ -132,3 +158,10 @@ def find_checkpoint(path: Path, *, best: bool, warn: Callable[[str], None]) -> S
         reason = "no best checkpoint: no evaluation has been completed" if best else "no checkpoint"
         raise ConfigError(f"{path} holds {reason}")
     return stored
+
+
+def _names_code(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(_names_code, value))
+    name = value.get("name") if isinstance(value, dict) else value
+    return not (isinstance(name, str) and name.isidentifier())  # which can only be a built-in

@@ -1,19 +1,20 @@
 """What a run continues from, and whether it may."""
 
-import re
 from collections.abc import Callable
 from pathlib import Path
 
 from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
-from asyncrl.config import Config, Model
-from asyncrl.config.files import name_of
+from asyncrl.config import Config
+from asyncrl.config.files import name_of, plain, short_name
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.errors import ConfigError, FormatError
-from asyncrl.runs.checkpoints import Checkpoints, Stored
+from asyncrl.policies.weights import Design
+from asyncrl.runs.checkpoints.files import Checkpoints, Stored, StoredDesign
 
 _ADVICE = "put it back, or use another run_dir"
+_MAY_CHANGE = {"initial_std", "sequence_steps"}
 
 
 class History(Struct):
@@ -26,15 +27,18 @@ def read_history(config: Config, run_dir: Path, warn: Callable[[str], None]) -> 
     checkpoints = Checkpoints(run_dir)
     if (latest := checkpoints.latest(warn)) is None:
         return History()
-    model = config.model.resolved(only_images=latest.spec.observation.only_images)
-    stored_model = asdict(Model(**latest.model))
+    design = Design.of(config)
+    ours = store_design(design.resolved(latest.spec) if latest.spec.agents is None else design)
     pairs = {
-        "env": (_short_name(name_of(config.env)), _short_name(latest.env)),
-        "algorithm.name": (config.algorithm.name, latest.algorithm),
+        "env": (short_name(name_of(config.env)), short_name(latest.env)),
+        "algorithm.name": (short_name(plain(config.algorithm)["name"]), short_name(latest.algorithm)),
         **{
-            f"model.{key}": (value, stored_model[key])
-            for key, value in asdict(model).items()
-            if key != "initial_std"
+            f"{section}.{key}": (short_name(given.get(key)), short_name(stored.get(key)))
+            for section, given, stored in (
+                ("model", ours.model, latest.design.model),
+                ("connectors", ours.connectors, latest.design.connectors),
+            )
+            for key in sorted((given.keys() | stored.keys()) - _MAY_CHANGE)
         },
     }
     for key, (given, stored) in pairs.items():
@@ -50,12 +54,8 @@ def read_history(config: Config, run_dir: Path, warn: Callable[[str], None]) -> 
     return History(latest, best.eval_return if best else None)
 
 
-def _short_name(env: str) -> str:
-    """The same env may be reached from another folder, as a file or a module, or as an id with no module."""
-    location, _, item = env.rpartition(":")
-    if not location or re.search(r"-v\d+$", item):
-        return item
-    return f"{re.split(r'[./]', location.removesuffix('.py'))[-1]}:{item}"
+def store_design(design: Design) -> StoredDesign:
+    return StoredDesign(plain(design.model), plain(design.connectors), design.head)
 
 
 def check_spaces(stored: Stored, spec: EnvSpec) -> None:

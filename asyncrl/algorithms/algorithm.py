@@ -1,0 +1,80 @@
+"""What every algorithm is given, and what the learner asks of it."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from msgspec import Struct
+
+from asyncrl.algorithms.batch import Batch
+from asyncrl.algorithms.graphs import GradientStep
+from asyncrl.algorithms.optimizer import Optimizer
+from asyncrl.algorithms.schedules import annealed, value_at
+from asyncrl.config import AlgorithmSettings, Config
+from asyncrl.episodes.chunks import Chunks
+from asyncrl.events import Event
+from asyncrl.policies.layers import Tensors
+from asyncrl.policies.policy import Policy
+
+
+class Setup(Struct, frozen=True):
+    config: Config
+    """With the defaults that depend on the env filled in."""
+    policy: Policy
+    """Its network is on `device` already."""
+    device: torch.device
+    seed: int
+    emit: Callable[[Event], None]
+
+
+class Algorithm:
+    """Trains one policy, in the learner's thread. To write your own, subclass this and define `update`."""
+
+    Settings: ClassVar[type[AlgorithmSettings]] = AlgorithmSettings
+    """The keys of the `[algorithm]` table."""
+    settings: Any
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.policy, self.device = setup, setup.policy, setup.device
+        self.settings = setup.config.algorithm
+        self.optimizer = Optimizer(self.policy.parameters(), self.settings.max_grad_norm)
+        self.gradient_step = GradientStep(self.step, setup.device, setup.emit)
+        """Calls `step`, as a CUDA graph on a GPU."""
+        until = setup.config.stop.env_steps if self.settings.anneal else None
+        self._learning_rate = annealed(self.settings.learning_rate, until)
+
+    @property
+    def wants_every_core(self) -> bool:
+        """On a CPU: whether the envs will mostly be waiting for the learner, whose work is arithmetic."""
+        return self.policy.is_large
+
+    def update(self, batch: Batch, env_steps: int) -> Tensors:
+        """Train on a batch, and return metrics as scalar tensors. `env_steps` came before the batch."""
+        raise NotImplementedError
+
+    def step(self, minibatch: Tensors) -> Tensors:
+        """One gradient step, which must not wait for the device, and reads all that changes from tensors."""
+        raise NotImplementedError
+
+    def state(self) -> Tensors:
+        """All that a checkpoint needs besides the policy: the live tensors, to copy from or into."""
+        return self.optimizer.state()
+
+    def prepare_to_act(self, env_steps: int) -> None:
+        """Called before each snapshot of the policy goes to the runners."""
+
+    def learn(self, chunks: Chunks, env_steps: int, new_steps: int) -> tuple[int, Tensors]:
+        """Take in the experience of `new_steps` env steps. Return the updates made, and their metrics."""
+        self.optimizer.learning_rate.fill_(value_at(self._learning_rate, env_steps))
+        updates, metrics = self._learn(chunks, env_steps, new_steps)
+        return updates, metrics | {"learning_rate": self.optimizer.learning_rate}
+
+    def _learn(self, chunks: Chunks, env_steps: int, new_steps: int) -> tuple[int, Tensors]:
+        metrics = self.update(Batch.from_chunks(chunks, self.device), env_steps)
+        self.policy.learn(chunks)
+        return 1, metrics
+
+
+def mean_of(results: list[Tensors]) -> Tensors:
+    """The mean of each metric over some gradient steps."""
+    return {name: torch.stack([result[name] for result in results]).mean() for name in results[0]}

@@ -1,0 +1,127 @@
+"""The base of the algorithms that learn from a replay buffer."""
+
+import math
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from asyncrl.algorithms.algorithm import Algorithm, Setup, mean_of
+from asyncrl.algorithms.batch import split
+from asyncrl.algorithms.devices import send
+from asyncrl.config import ReplaySettings
+from asyncrl.episodes.buffer import EpisodesBuffer
+from asyncrl.episodes.chunks import Chunks, Columns
+from asyncrl.errors import ConfigError
+from asyncrl.events import Note
+from asyncrl.policies.from_env import Normalize
+from asyncrl.policies.layers import Tensors, to_tensors
+from asyncrl.seeding import derive_seed
+
+MASKS = "masks"
+_NEXT = "next "
+_DRAW_BYTES = 32 << 20
+_FIRST_IMPORTANCE_EXPONENT = 0.4
+
+
+class ReplayAlgorithm(Algorithm):
+    """Stores each batch, and takes the gradient steps that are owed for it. A subclass defines `step`.
+
+    A minibatch has the policy's inputs and samples by name, `masks` if any action has been masked, and
+    `rewards`, `discounts` and `weights`. `following` gives the inputs and masks n steps later. With
+    priorities, `step` returns `errors`, one for each row.
+    """
+
+    Settings = ReplaySettings
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        settings = self.settings
+        self.buffer = EpisodesBuffer(
+            settings.buffer_steps, seed=setup.seed, priority_exponent=settings.priority_exponent
+        )
+        self.noise = torch.Generator(self.device).manual_seed(derive_seed(setup.seed, 0))
+        self._owed = torch.zeros((), dtype=torch.float64)
+        """The fraction of a gradient step that is carried to the next batch."""
+        self._steps_a_draw = 0
+        # Stored inputs would go stale as the statistics move, so a final normaliser is applied at each draw.
+        last = self.policy.from_env.steps[-1:]
+        self._normalize = last[0] if last and isinstance(last[0], Normalize) else None
+
+    def prepare(self, draw: Tensors) -> None:
+        """Add columns to the minibatches of many steps at once, where that is quicker than in each step."""
+
+    def state(self) -> Tensors:
+        return super().state() | {"owed": self._owed}
+
+    def prepare_to_act(self, env_steps: int) -> None:
+        self.policy.explore(1.0 if env_steps < self.settings.warmup_steps else self.randomness(env_steps))
+
+    def randomness(self, env_steps: int) -> float:
+        """The share of actions that are random, after the warm-up."""
+        return 0.0
+
+    def _learn(self, chunks: Chunks, env_steps: int, new_steps: int) -> tuple[int, Tensors]:
+        self._store(chunks)
+        self.policy.learn(chunks)
+        warm_steps = min(new_steps, max(0, env_steps + new_steps - self.settings.warmup_steps))
+        owed = self._owed.item() + warm_steps * self.settings.updates_per_step
+        steps = math.floor(owed + 1e-9) if len(self.buffer) else 0
+        self._owed.fill_(max(0, owed - math.floor(owed + 1e-9)))
+        results = [
+            result
+            for done in range(0, steps, self._steps_a_draw)
+            for result in self._train(min(self._steps_a_draw, steps - done), env_steps)
+        ]
+        return steps, (mean_of(results) if results else {}) | {"buffer_steps": torch.tensor(len(self.buffer))}
+
+    def _store(self, chunks: Chunks) -> None:
+        seen = chunks.observations | chunks.inputs
+        inputs = {leaf.name: seen[leaf.name] for leaf in self.policy.inputs.leaves}
+        if self._normalize:
+            pipeline = self.policy.from_env
+            inputs |= pipeline.seen_by(len(pipeline.steps) - 1, chunks.observations, chunks.inputs)
+        try:
+            self.buffer.add_chunks(
+                replace(chunks, observations=inputs | {MASKS: chunks.masks}, actions=chunks.samples)
+            )
+        except ConfigError as error:
+            raise ConfigError(f"algorithm.buffer_steps = {self.settings.buffer_steps}: {error}") from None
+        if not self._steps_a_draw:
+            step_bytes = 2 * self.settings.batch_size * sum(column[0].nbytes for column in inputs.values())
+            self._steps_a_draw = max(1, _DRAW_BYTES // step_bytes)
+            size = f"{self.settings.buffer_steps:,} steps will take {self.buffer.nbytes / 1e6:,.0f} MB"
+            self.setup.emit(Note(message=f"a replay buffer of {size}"))
+
+    def _train(self, steps: int, env_steps: int) -> list[Tensors]:
+        """Many steps share one draw and one transfer, and nothing waits for the device until all are done."""
+        settings, budget = self.settings, self.setup.config.stop.env_steps or math.inf
+        drawn = self.buffer.sample(
+            steps * settings.batch_size,
+            n_step=settings.n_step,
+            gamma=settings.gamma,
+            importance_exponent=float(np.interp(env_steps / budget, (0, 1), (_FIRST_IMPORTANCE_EXPONENT, 1))),
+        )
+        numbers = {"rewards": drawn.rewards, "discounts": drawn.discounts, "weights": drawn.weights}
+        columns = self._inputs(drawn.observations) | to_tensors(drawn.actions)
+        columns |= {_NEXT + name: column for name, column in self._inputs(drawn.next_observations).items()}
+        columns |= {name: column.float() for name, column in to_tensors(numbers).items()}
+        draw = {name: send(column, self.device) for name, column in columns.items()}
+        with torch.no_grad():
+            self.prepare(draw)
+        results = [self.gradient_step(minibatch) for minibatch in split(draw, settings.batch_size)]
+        errors: list[Tensor] = [result.pop("errors") for result in results if "errors" in result]
+        if errors and settings.priority_exponent:
+            self.buffer.update_priorities(drawn.keys, torch.cat(errors).abs().add_(1e-6).cpu().numpy())
+        return results
+
+    def _inputs(self, stored: Columns) -> Tensors:
+        inputs = to_tensors(stored)
+        if not self.policy.has_seen_masks:
+            del inputs[MASKS]
+        return inputs | (self._normalize.forward(inputs) if self._normalize else {})
+
+
+def following(minibatch: Tensors) -> Tensors:
+    return {name.removeprefix(_NEXT): column for name, column in minibatch.items() if name.startswith(_NEXT)}

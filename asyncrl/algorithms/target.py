@@ -1,0 +1,31 @@
+"""A copy of a network that follows it from behind."""
+
+import copy
+from typing import Generic, TypeVar
+
+from torch import Tensor, nn
+
+from asyncrl.algorithms.optimizer import flatten
+from asyncrl.policies.layers import settle
+
+M = TypeVar("M", bound=nn.Module)
+
+
+class Target(Generic[M]):
+    def __init__(self, original: M, weights: Tensor) -> None:
+        """`weights` is the flat vector that an `Optimizer` has made of the original's parameters."""
+        self.network = copy.deepcopy(original).requires_grad_(False).eval()
+        self.weights, self._followed = flatten(list(self.network.parameters())), weights
+        # Users' modules may keep running statistics, as batch norm does. Ours have only constants.
+        self._buffers = [
+            (self.network.get_buffer(name), buffer)
+            for name, buffer in original.named_buffers()
+            if "module." in name
+        ]
+        settle(self.network)
+
+    def follow(self, share: float) -> None:
+        """Move this share of the way to the original."""
+        self.weights.lerp_(self._followed, share)
+        for ours, theirs in self._buffers:
+            ours.copy_(theirs)

@@ -1,0 +1,219 @@
+"""The settings of each algorithm. The docstrings are the text of `--help` and of the config reference."""
+
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from msgspec import Meta
+from msgspec.structs import asdict, replace
+
+from asyncrl.config.imports import load
+from asyncrl.config.section import Section
+from asyncrl.config.values import Count, Fraction, Natural, Part, Positive, Schedule, Text, Weight
+from asyncrl.errors import ConfigError
+
+Head = Literal["stochastic", "q", "squashed"]
+"""What the policy's network puts out: a distribution and a value, Q-values, or a Gaussian for tanh."""
+
+
+class AlgorithmSettings(Section, frozen=True, kw_only=True):
+    """What every algorithm has. A schedule is a number, or [[env_steps, value], ...] to interpolate."""
+
+    path = "algorithm"
+    head: ClassVar[Head] = "stochastic"
+    usual: ClassVar[Mapping[str, tuple[Any, Any]]] = {"learning_rate": (1e-3, 2.5e-4)}
+    """Defaults that depend on the env: without image observations, and with them."""
+
+    name: Part = None
+    """ppo, impala, dqn, sac or bc; or your own Algorithm class."""
+    batch_steps: Count = 2048
+    """Env steps for each turn of the learner, however many envs there are."""
+    learning_rate: Schedule | None = None
+    """Adam's step size."""
+    anneal: bool = True
+    """Lower a constant learning rate in a straight line, to zero at stop.env_steps if that is set."""
+    gamma: Fraction = 0.99
+    """The discount per step."""
+    max_grad_norm: Positive = 0.5
+    """Longer gradients are scaled down to this length."""
+    clip_rewards: bool | None = None
+    """Learn from rewards clipped to [-1, 1]; reported returns stay unclipped. Default: only for Atari."""
+    max_policy_lag: Natural = 1
+    """Batches allowed between acting and learning. 0 is strictly on-policy; 1 overlaps the two."""
+
+    @classmethod
+    def variant(cls, values: dict[str, Any]) -> "type[AlgorithmSettings]":
+        name = values.setdefault("name", "ppo")
+        if isinstance(name, str) and name.strip().lower() in ALGORITHMS:
+            values["name"] = name.strip().lower()
+        found = load("algorithm.name", values["name"], ALGORITHMS)
+        settings = found if found in ALGORITHMS.values() else getattr(found, "Settings", None)
+        if not (isinstance(settings, type) and issubclass(settings, AlgorithmSettings)):
+            raise ConfigError(f"algorithm.name = {name!r:.80}: expected a subclass of asyncrl.Algorithm")
+        return settings
+
+    @property
+    def plays_back(self) -> bool:
+        """Whether it learns from a recording, with no training env."""
+        return getattr(self, "recording", None) is not None
+
+    def check(self) -> None:
+        if (size := getattr(self, "minibatch_size", None)) is not None and size > self.batch_steps:
+            raise ConfigError(
+                f"algorithm.minibatch_size = {size}: "
+                f"expected at most algorithm.batch_steps ({self.batch_steps})"
+            )
+        for name in {"learning_rate", "clip", "entropy_coef", "epsilon"} & set(self.__struct_fields__):
+            points = getattr(self, name)
+            if isinstance(points, tuple) and any(a[0] >= b[0] for a, b in pairwise(points)):
+                raise ConfigError(f"algorithm.{name} = {points}: the steps of a schedule must increase")
+
+    def resolved(self, *, images: bool, atari: bool) -> Self:
+        """A copy with the defaults that depend on the env filled in."""
+        defaults = {key: pair[images] for key, pair in self.usual.items()} | {"clip_rewards": atari}
+        if "minibatch_size" in defaults:
+            defaults["minibatch_size"] = min(defaults["minibatch_size"], self.batch_steps)
+        given = asdict(self)
+        return replace(self, **{key: value for key, value in defaults.items() if given[key] is None})
+
+
+class _ActorCritic(AlgorithmSettings, frozen=True, kw_only=True):
+    minibatch_size: Count | None = None
+    """Steps per gradient step, up to the whole batch."""
+    entropy_coef: Schedule | None = None
+    """The weight of the bonus for exploring."""
+    value_coef: Weight = 0.5
+    """The weight of the value loss."""
+
+
+class PPO(_ActorCritic, frozen=True, kw_only=True):
+    """Proximal policy optimisation."""
+
+    usual: ClassVar = {
+        "minibatch_size": (256, 256),
+        "epochs": (10, 4),
+        "learning_rate": (1e-3, 2.5e-4),
+        "entropy_coef": (0.0, 0.01),
+    }
+
+    name: Part = "ppo"
+    epochs: Count | None = None
+    """Passes over each batch."""
+    gae_lambda: Fraction = 0.95
+    """How far advantages look ahead: 0 trusts the value function, 1 trusts the rewards."""
+    clip: Schedule = 0.2
+    """How far one update may move an action's probability ratio from 1."""
+
+
+class IMPALA(_ActorCritic, frozen=True, kw_only=True):
+    """An actor-critic that corrects for policy lag with V-trace, and uses each step once."""
+
+    usual: ClassVar = {
+        "minibatch_size": (256, 512),
+        "learning_rate": (1e-3, 5e-4),
+        "entropy_coef": (0.005, 0.01),
+    }
+
+    name: Part = "impala"
+    batch_steps: Count = 512
+    max_policy_lag: Natural = 2
+    max_rho: Positive = 1.0
+    """The cap on the importance weight of each step's own error."""
+    max_trace: Positive = 1.0
+    """The cap on the importance weights that carry errors back to earlier steps."""
+    trace_lambda: Fraction = 0.95
+    """How far targets look ahead: 0 trusts the value function, 1 trusts the rewards."""
+
+
+class ReplaySettings(AlgorithmSettings, frozen=True, kw_only=True):
+    """What every algorithm that learns from a replay buffer has."""
+
+    usual: ClassVar[Mapping[str, tuple[Any, Any]]] = {
+        "learning_rate": (1e-3, 1e-4),
+        "warmup_steps": (1000, 20_000),
+        "buffer_steps": (1_000_000, 100_000),
+    }
+
+    batch_steps: Count = 128
+    anneal: bool = False
+    max_grad_norm: Positive = 10.0
+    batch_size: Annotated[int, Meta(ge=1, le=65536)] = 256
+    """Transitions per gradient step."""
+    updates_per_step: Annotated[float, Meta(gt=0, le=1000)] = 1.0
+    """Gradient steps for each env step. Whichever side is faster waits for the other."""
+    warmup_steps: Natural | None = None
+    """Env steps of random actions before the first gradient step."""
+    buffer_steps: Count | None = None
+    """The transitions that the replay buffer holds."""
+    n_step: Annotated[int, Meta(ge=1, le=1000)] = 1
+    """Rewards that are summed before bootstrapping."""
+    priority_exponent: Fraction = 0.0
+    """Above 0, transitions with larger errors are drawn more often. 0.6 is usual."""
+    recording: Text | None = None
+    """Learn from this file of episodes, over and over. `env` is then only for evaluation."""
+    allow_torn: bool = False
+    """Use the whole episodes of a recording that was cut short, instead of refusing it."""
+
+
+class DQN(ReplaySettings, frozen=True, kw_only=True):
+    """Deep Q-learning: double, dueling and n-step."""
+
+    head: ClassVar[Head] = "q"
+    usual: ClassVar = {
+        **ReplaySettings.usual,
+        "buffer_steps": (100_000, 100_000),
+        "epsilon": (((0, 1.0), (15_000, 0.02)), ((0, 1.0), (250_000, 0.01))),
+        "target_interval": (128, 2000),
+    }
+
+    name: Part = "dqn"
+    batch_steps: Count = 256
+    anneal: bool = True
+    batch_size: Annotated[int, Meta(ge=1, le=65536)] = 128
+    updates_per_step: Annotated[float, Meta(gt=0, le=1000)] = 0.25
+    n_step: Annotated[int, Meta(ge=1, le=1000)] = 3
+    epsilon: Schedule | None = None
+    """The share of actions that are random, after the warm-up."""
+    target_interval: Count | None = None
+    """Gradient steps between copies to the target network, rounded up to the learner's turns."""
+
+
+class SAC(ReplaySettings, frozen=True, kw_only=True):
+    """Soft actor-critic, with twin critics and a learned temperature."""
+
+    head: ClassVar[Head] = "squashed"
+
+    name: Part = "sac"
+    batch_steps: Count = 64
+    max_grad_norm: Positive = 1000.0
+    tau: Annotated[float, Meta(gt=0, le=1)] = 0.005
+    """The share of the way that the target critics move at each gradient step."""
+    initial_temperature: Annotated[float, Meta(gt=0, le=1000)] = 0.2
+    """The weight of entropy at the start."""
+    target_entropy: Annotated[float, Meta(ge=-1e6, le=1e6)] | None = None
+    """The entropy that the temperature aims for. Default: minus the number of action dimensions."""
+
+
+class BC(ReplaySettings, frozen=True, kw_only=True):
+    """Behaviour cloning: the policy learns to take the actions of algorithm.recording."""
+
+    usual: ClassVar = {**ReplaySettings.usual, "warmup_steps": (0, 0)}
+
+    name: Part = "bc"
+    batch_steps: Count = 2048
+    anneal: bool = True
+    updates_per_step: Annotated[float, Meta(gt=0, le=1000)] = 0.02
+
+    def check(self) -> None:
+        super().check()
+        if self.recording is None:
+            raise ConfigError("algorithm.recording is required for bc: make one with `asyncrl eval --record`")
+
+
+ALGORITHMS: dict[str, type[AlgorithmSettings]] = {
+    "ppo": PPO,
+    "impala": IMPALA,
+    "dqn": DQN,
+    "sac": SAC,
+    "bc": BC,
+}

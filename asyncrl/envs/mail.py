@@ -1,0 +1,98 @@
+"""How the agents of a multi-agent env cross the board.
+
+Their number and their spaces may change at any step, so they cannot have rows of their own. Each slot has
+a mailbox instead: the host leaves a `Turn` there for each agent, and the runner replies with `Move`s.
+"""
+
+import hashlib
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from asyncrl.envs.board import Board
+from asyncrl.envs.checks import MASK_KEY, BadData, ValueCheck
+from asyncrl.envs.spaces import ChoiceLeaf, EnvSpec
+from asyncrl.episodes.chunks import Columns
+
+MOVES = "moves"
+"""The one action column of a multi-agent env: for each slot, a list of `Move`."""
+
+
+class Turn(msgspec.Struct, array_like=True, gc=False):
+    """One new observation of one agent."""
+
+    life: int
+    """Counts the agents that have joined this episode. One that leaves and returns has a new life."""
+    agent: str
+    kind: int
+    outcome: int
+    reward: float
+    observation: bytes
+    spec: bytes = b""
+    """Sent with a life's first turn."""
+
+
+class Move(msgspec.Struct, array_like=True, gc=False):
+    life: int
+    agent: str
+    kind: int
+    action: bytes
+
+
+class Kind:
+    """One pair of spaces, and how an observation and an action of them lie in bytes."""
+
+    def __init__(self, spec: EnvSpec) -> None:
+        self.spec, self.check, self.mask_size = spec, ValueCheck(spec), spec.mask_size
+        self.encoded = msgspec.msgpack.encode(spec)
+        self.key = int.from_bytes(hashlib.blake2b(self.encoded, digest_size=7).digest())
+        seen = [(leaf.name, leaf.dtype, leaf.shape) for leaf in spec.observation.leaves]
+        self.observation = np.dtype([*seen, (MASK_KEY, "?", (spec.mask_size,))])
+        self._action = np.dtype([(leaf.name, leaf.dtype, leaf.shape) for leaf in spec.action.leaves])
+        first = spec.action.leaves[0]
+        is_discrete = not first.path and not first.shape and isinstance(first, ChoiceLeaf)
+        self._scalar = np.dtype(first.dtype) if is_discrete else None
+        self._arrays = {
+            leaf.name for leaf in spec.action.leaves if leaf.shape or not isinstance(leaf, ChoiceLeaf)
+        }
+
+    def pack_actions(self, actions: Columns) -> list[bytes]:
+        rows = np.empty(len(next(iter(actions.values()))), self._action)
+        for name, column in actions.items():
+            rows[name] = column
+        packed: list[bytes] = rows.view(f"V{self._action.itemsize}").tolist()
+        return packed
+
+    def unpack_action(self, packed: bytes) -> Any:
+        if self._scalar is not None:
+            return np.frombuffer(packed, self._scalar)[0]
+        row = np.frombuffer(packed, self._action)[0]
+        return self.spec.action.nest(
+            {name: np.array(row[name]) if name in self._arrays else row[name] for name in row.dtype.names}
+        )
+
+
+class Mailboxes:
+    def __init__(self, board: Board) -> None:
+        self._memory, self._sizes = board.mail.reshape(-1).data, board.mail_sizes.data
+        self._room = board.mail.shape[1]
+
+    def write(self, slot: int, letters: list[Turn] | list[Move]) -> None:
+        message, start = _encode(letters), slot * self._room
+        if len(message) > self._room:
+            raise BadData(
+                f"the agents' observations take {len(message):,} bytes, and the limit is {self._room:,}"
+            )
+        self._memory[start : start + len(message)], self._sizes[slot] = message, len(message)
+
+    def turns(self, slot: int) -> list[Turn]:
+        return _decode_turns(self._memory[slot * self._room : slot * self._room + self._sizes[slot]])
+
+    def moves(self, slot: int) -> list[Move]:
+        return _decode_moves(self._memory[slot * self._room : slot * self._room + self._sizes[slot]])
+
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode_turns = msgspec.msgpack.Decoder(list[Turn]).decode
+_decode_moves = msgspec.msgpack.Decoder(list[Move]).decode

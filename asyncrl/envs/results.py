@@ -1,0 +1,72 @@
+"""What has come back from the envs, in arrays."""
+
+from collections import defaultdict
+
+import msgspec
+import numpy as np
+
+from asyncrl.envs.board import TERMINATED
+from asyncrl.envs.checks import MASK_KEY
+from asyncrl.envs.mail import Kind, Mailboxes, Turn
+from asyncrl.envs.spaces import EnvSpec
+from asyncrl.episodes.chunks import Array, Columns, take
+
+
+class Results(msgspec.Struct):
+    """One new observation for each of `slots`. The arrays are copies, and their values have been checked."""
+
+    slots: Array
+    outcomes: Array
+    observations: Columns
+    rewards: Array
+    masks: Array
+    agents: "tuple[AgentResults, ...]" = ()
+    """A multi-agent env has no observation of its own, and its reward is the sum over its agents."""
+
+    def take(self, rows: Array) -> "Results":
+        observations = take(self.observations, rows)
+        return Results(
+            self.slots[rows], self.outcomes[rows], observations, self.rewards[rows], self.masks[rows]
+        )
+
+
+class AgentResults(msgspec.Struct):
+    """The turns of all the agents of one kind. A slot appears in `rows` once for each of them."""
+
+    kind: Kind
+    turns: list[Turn]
+    rows: Results
+
+    def problems(self) -> dict[int, str]:
+        """What is wrong, by slot."""
+        rows = self.rows
+        found = self.kind.check.problems(
+            rows.observations, rows.rewards, rows.masks, rows.outcomes < TERMINATED
+        )
+        return {rows.slots.item(row): f"agent {self.turns[row].agent}: {text}" for row, text in found.items()}
+
+
+def read_agents(mailboxes: Mailboxes, slots: Array, kinds: dict[int, Kind]) -> tuple[AgentResults, ...]:
+    """Sort these slots' turns by kind. New kinds are added to `kinds`."""
+    groups: defaultdict[int, tuple[list[int], list[Turn]]] = defaultdict(lambda: ([], []))
+    for slot in slots.tolist():
+        for turn in mailboxes.turns(slot):
+            homes, turns = groups[turn.kind]
+            homes.append(slot)
+            turns.append(turn)
+    for key, (_, turns) in groups.items():
+        if key not in kinds:
+            kinds[key] = Kind(msgspec.msgpack.decode(next(t.spec for t in turns if t.spec), type=EnvSpec))
+    return tuple(_in_columns(kinds[key], homes, turns) for key, (homes, turns) in groups.items())
+
+
+def _in_columns(kind: Kind, slots: list[int], turns: list[Turn]) -> AgentResults:
+    packed = np.frombuffer(b"".join([turn.observation for turn in turns]), kind.observation)
+    rows = Results(
+        slots=np.array(slots),
+        outcomes=np.array([turn.outcome for turn in turns], np.uint8),
+        observations={leaf.name: packed[leaf.name].copy() for leaf in kind.spec.observation.leaves},
+        rewards=np.array([turn.reward for turn in turns]),
+        masks=packed[MASK_KEY].copy(),
+    )
+    return AgentResults(kind, turns, rows)

@@ -1,0 +1,114 @@
+"""Random play on one env instance, for `asyncrl check`."""
+
+import hashlib
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+import numpy as np
+from msgspec.structs import replace
+
+from asyncrl.config import Config
+from asyncrl.envs.board import TERMINATED
+from asyncrl.envs.hosts.launcher import Launcher
+from asyncrl.envs.mail import MOVES, Move
+from asyncrl.envs.messages import Done
+from asyncrl.envs.pool import EnvPool, open_pool
+from asyncrl.envs.results import Results
+from asyncrl.envs.roster import Roster
+from asyncrl.envs.spaces import BoxLeaf, ChoiceLeaf, EnvSpec
+from asyncrl.episodes.chunks import Array, Columns
+
+
+class Walker:
+    """Takes random actions that the masks allow, and times the calls."""
+
+    latest: Results
+
+    def __init__(self, pool: EnvPool) -> None:
+        self.pool, self._slots = pool, np.arange(pool.size)
+        self.resets: list[Done] = []
+        self.steps: list[Done] = []
+        self.episodes, self.masked = 0, False
+        self.on_results: Callable[[Results], None] | None = None
+        self._seed, self._random = 0, np.random.default_rng(0)
+
+    async def start(self, seed: int) -> bytes:
+        """Reset, and return a digest of the result. The actions that follow are the same for every seed."""
+        self._seed, self._random = seed, np.random.default_rng(0)
+        return await self.reset()
+
+    async def reset(self) -> bytes:
+        self.pool.reset(self._slots, self._seed)
+        self._seed += 1000
+        return await self._tick(self.resets)
+
+    async def walk(self, steps: int, limit_s: float) -> list[bytes]:
+        """Go on, and return a digest of what each step gave."""
+        trace, deadline = list[bytes](), time.monotonic() + limit_s
+        while len(trace) < steps and (len(trace) < 2 or time.monotonic() < deadline):
+            if (
+                ended := self.latest.outcomes >= TERMINATED
+            ).any():  # starting all afresh suits every autoreset mode
+                self.episodes += int(ended.sum())
+                await self.reset()
+            self.pool.step(self._slots, self._actions())
+            trace.append(await self._tick(self.steps))
+        return trace
+
+    def _actions(self) -> Columns:
+        if self.pool.spec.agents is None:
+            return random_actions(self.pool.spec, self.latest.masks, self._random)
+        moves = np.empty(1, object)
+        moves[0] = [
+            Move(turn.life, turn.agent, turn.kind, action)
+            for agents in self.latest.agents
+            for turn, action in zip(
+                agents.turns,
+                agents.kind.pack_actions(random_actions(agents.kind.spec, agents.rows.masks, self._random)),
+                strict=True,
+            )
+            if turn.outcome < TERMINATED
+        ]
+        return {MOVES: moves}
+
+    async def _tick(self, timings: list[Done]) -> bytes:
+        pool = self.pool
+        while not len((results := pool.collect()[0]).slots):
+            pool.submit()
+            await pool.wait()
+        assert pool.last_call is not None
+        timings.append(pool.last_call)
+        self.latest, parts = results, [results, *(agents.rows for agents in results.agents)]
+        self.masked |= not all(part.masks.all() for part in parts)
+        if self.on_results is not None:
+            self.on_results(results)
+        return hashlib.sha1(
+            b"".join(a.tobytes() for part in parts for a in (*part.observations.values(), part.rewards))
+        ).digest()
+
+
+@asynccontextmanager
+async def open_walker(config: Config, launcher: Launcher) -> AsyncIterator[Walker]:
+    """The first fault raises `EnvError`."""
+    config = replace(config, faults=replace(config.faults, restart_envs=False, recycle_episodes=None))
+    async with open_pool(config, Roster.split(1, 1, config.seed)[0], launcher, lambda _: None) as pool:
+        await pool.ask(callable)  # which waits until the host is idle
+        pool.collect()  # the notice that the env is ready
+        pool.timed = True
+        yield Walker(pool)
+
+
+def random_actions(spec: EnvSpec, masks: Array, random: np.random.Generator) -> Columns:
+    actions, scores = {}, iter(np.split(masks + random.random(masks.shape), spec.choice_starts[1:], axis=1))
+    for leaf in spec.action.leaves:
+        if isinstance(leaf, ChoiceLeaf):
+            values = np.stack([next(scores).argmax(1) + start for start in leaf.starts], 1)
+        else:
+            assert isinstance(leaf, BoxLeaf)
+            low, high = np.array(leaf.low), np.array(leaf.high)
+            values = random.uniform(low.clip(-1e3, 1e3), high.clip(-1e3, 1e3), (len(masks), leaf.size)).clip(
+                low, high
+            )
+        actions[leaf.name] = values.reshape(len(masks), *leaf.shape).astype(leaf.dtype)
+    return actions

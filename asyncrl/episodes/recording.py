@@ -1,0 +1,162 @@
+"""Episodes in a file: a header, and then one checksummed frame for each message of the wire format."""
+
+import fcntl
+import io
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from asyncrl.episodes import codec
+from asyncrl.episodes.episode import Episode
+from asyncrl.episodes.framing import Format, TornError, read_frame, write_frame
+from asyncrl.episodes.intake import Schema, to_chunks
+from asyncrl.episodes.joining import join_parts
+from asyncrl.episodes.nesting import nest
+from asyncrl.errors import ConfigError, FormatError
+
+MASKS = "masks"
+_PART_BYTES = 256 << 20
+_FORMAT = Format("recording", b"asyncrl-episodes", 1)
+
+
+class _Header(Struct):
+    observation_nesting: Any
+    action_nesting: Any
+
+
+class RecordingWriter:
+    """Appends to the recording at `path`, which it creates if need be. Use it as a context manager.
+
+    A torn end is cut off first. Any other file is left as it is: one that is foreign or damaged raises
+    `FormatError`, and one that is nested otherwise or has another writer raises `ConfigError`.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], observation_nesting: Any, action_nesting: Any) -> None:
+        self._path = Path(path)
+        with ExitStack() as stack, _naming(path, ". It was left as it is: record to another path"):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = stack.enter_context(self._path.open("a+b", buffering=0))
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ConfigError("another writer is recording to it") from None
+            self._prepare(_Header(observation_nesting, action_nesting))
+            stack.pop_all()
+
+    def write(self, message: bytes) -> None:
+        """Append one message of `codec.encode`. If that fails, as on a full disk, none of it stays."""
+        size = self._file.seek(0, os.SEEK_END)
+        try:
+            write_frame(self._file, message)
+        except BaseException:
+            self._file.truncate(size)
+            raise
+
+    def close(self) -> None:
+        self._file.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _prepare(self, header: _Header) -> None:
+        file, opening = self._file, io.BytesIO()
+        _FORMAT.write_header(opening, header)
+        file.seek(0)
+        found = file.read(opening.tell() + 1)
+        if opening.getvalue().startswith(found):  # new, or torn within this same header
+            file.write(opening.getvalue()[len(found) :])
+            return
+        file.seek(0)
+        if (theirs := _FORMAT.read_header(file, _Header)) != header:
+            raise ConfigError(
+                f"it holds {theirs.observation_nesting} and {theirs.action_nesting}, "
+                f"not {header.observation_nesting} and {header.action_nesting}"
+            )
+        whole = file.tell()
+        with suppress(TornError):
+            for _ in _messages(file):
+                whole = file.tell()
+        file.truncate(whole)
+
+
+def write_episodes(path: str | os.PathLike[str], episodes: Episode | Iterable[Episode]) -> None:
+    """Append episodes, or parts of them, to the recording at `path`, which is created if need be.
+
+    A malformed episode raises `ValueError`. Those before it stay written.
+    """
+    with ExitStack() as stack:
+        schema, writer = None, None
+        for episode in [episodes] if isinstance(episodes, Episode) else episodes:
+            chunks, nestings = to_chunks(episode)
+            if schema is None and not chunks.steps:
+                continue
+            schema = schema or Schema.of(chunks, nestings)
+            message = codec.encode(schema.conform(chunks))
+            writer = writer or stack.enter_context(RecordingWriter(path, *nestings))
+            writer.write(message)
+    if writer is None:
+        raise ValueError(f"nothing was written to {path}: give at least one episode with a step")
+
+
+def read_episodes(
+    path: str | os.PathLike[str], *, allow_torn: bool = False, part_bytes: int = _PART_BYTES
+) -> Iterator[Episode]:
+    """Iterate over a recording's episodes, in the order in which they ended.
+
+    Those that never ended come last, with `end=None`. One that outgrows `part_bytes` comes in parts.
+    A path that cannot be read raises `ConfigError`, and a file that is no recording `FormatError`, at once.
+    Damage raises `FormatError` when it is reached. So does a torn end, unless `allow_torn`.
+    """
+    with _naming(path), Path(path).open("rb") as file:
+        header = _FORMAT.read_header(file, _Header)
+    return (
+        replace(
+            episode,
+            observations=nest(header.observation_nesting, episode.observations),
+            actions=nest(header.action_nesting, episode.actions),
+        )
+        for episode in read_columns(path, allow_torn=allow_torn, part_bytes=part_bytes)
+    )
+
+
+def read_columns(
+    path: str | os.PathLike[str], *, allow_torn: bool = False, part_bytes: int = _PART_BYTES
+) -> Iterator[Episode]:
+    """As `read_episodes`, but with flat columns, and with the action masks as one more observation."""
+    with _naming(path), Path(path).open("rb") as file:
+        _FORMAT.read_header(file, _Header)
+        parts = map(codec.decode, _messages(file, allow_torn))
+        yield from join_parts(
+            (replace(c, observations=c.observations | {MASKS: c.masks}) for c in parts), part_bytes
+        )
+
+
+def _messages(file: BinaryIO, allow_torn: bool = False) -> Iterator[bytes]:
+    size = os.fstat(file.fileno()).st_size
+    try:
+        while file.tell() < size:
+            yield read_frame(file)
+    except TornError as error:
+        if not allow_torn:
+            raise TornError(f"{error}. Set allow_torn to read what comes before") from None
+
+
+@contextmanager
+def _naming(path: str | os.PathLike[str], advice: str = "") -> Iterator[None]:
+    """Say which file an error is about."""
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(f"cannot use the recording {path}: {error.strerror}") from error
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}{advice}") from None
+    except FormatError as error:
+        raise FormatError(f"{path}: {error}{advice}") from None

@@ -1,0 +1,1 @@
+"""The learner: it takes batches off the queue, updates the policies in a thread, and publishes them."""

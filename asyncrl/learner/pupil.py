@@ -1,0 +1,76 @@
+"""One policy that learns, with its algorithm."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from asyncrl.algorithms.algorithm import Algorithm, Setup
+from asyncrl.algorithms.bc import BC
+from asyncrl.algorithms.dqn import DQN
+from asyncrl.algorithms.impala import IMPALA
+from asyncrl.algorithms.ppo import PPO
+from asyncrl.algorithms.sac import SAC
+from asyncrl.config import Config
+from asyncrl.config.imports import load
+from asyncrl.episodes.chunks import Chunks, Columns
+from asyncrl.errors import ConfigError, TrainingError
+from asyncrl.events import Event, RunWarning
+from asyncrl.policies.layers import Tensors, copy_out, settle
+from asyncrl.policies.policy import Policy
+from asyncrl.policies.to_learner import ToLearner
+
+_ALGORITHMS = {"ppo": PPO, "impala": IMPALA, "dqn": DQN, "sac": SAC, "bc": BC}
+_FRUITLESS_BATCHES = 5
+
+
+class Pupil:
+    def __init__(
+        self, config: Config, policy: Policy, device: torch.device, seed: int, emit: Callable[[Event], None]
+    ) -> None:
+        self.policy, self._emit = policy, emit
+        policy.network.train().requires_grad_().to(device)
+        policy.distribution.requires_grad_().to(device)
+        kind = load("algorithm.name", config.algorithm.name, _ALGORITHMS)
+        self.algorithm: Algorithm = kind(Setup(config, policy, device, seed, emit))
+        settle(policy)
+        self.metrics: dict[str, float | None] = {}
+        self._to_learner = ToLearner(config)
+        self._fruitless_batches = 0
+
+    def learn(self, chunks: Chunks, env_steps: int, new_steps: int) -> int:
+        """Return the updates made. Raises `TrainingError` if gradients stay non-finite."""
+        steps_before = self.algorithm.optimizer.steps.clone()
+        updates, metrics = self.algorithm.learn(self._to_learner.rework(chunks), env_steps, new_steps)
+        values = {name: float(value) for name, value in metrics.items()}  # the first wait for the device
+        self.metrics |= {name: value if math.isfinite(value) else None for name, value in values.items()}
+        if updates:
+            self._judge(
+                skipped=bool(self.algorithm.optimizer.steps == steps_before and self.algorithm.optimizer.used)
+            )
+        return updates
+
+    def state(self) -> Columns:
+        """A copy of all but the policy."""
+        return copy_out(self._live_state())
+
+    def restore(self, state: Columns) -> None:
+        for name, tensor in self._live_state().items():
+            if name not in state or state[name].shape != tensor.shape:
+                raise ConfigError(
+                    f"the stored run has no {name} of shape {tuple(tensor.shape)}: use another run_dir"
+                )
+            tensor.detach().copy_(torch.from_numpy(state[name]))
+
+    def _live_state(self) -> Tensors:
+        return self.algorithm.state() | self._to_learner.state_dict(prefix="connectors.to_learner.")
+
+    def _judge(self, *, skipped: bool) -> None:
+        self._fruitless_batches = self._fruitless_batches + 1 if skipped else 0
+        if self._fruitless_batches == 1:
+            self._emit(RunWarning(message="an update was skipped: its gradients were not finite"))
+        if self._fruitless_batches >= _FRUITLESS_BATCHES:
+            raise TrainingError(
+                f"the gradients of {_FRUITLESS_BATCHES} updates in a row were not finite: "
+                "look for huge observations, or lower algorithm.learning_rate"
+            )

@@ -1,0 +1,60 @@
+"""The policies of a multi-agent run, as users get them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from asyncrl.policies.player import Player
+from asyncrl.policies.policy import Policy
+from asyncrl.policies.weights import SNAPSHOT_MARK, Lineup
+
+
+class Team(Mapping[str, Policy]):
+    """Each policy by its name. `act` finds the one for an agent."""
+
+    def __init__(self, lineup: Lineup) -> None:
+        self.version, self.roles, self._lineup = lineup.version, lineup.roles, lineup
+        self._names = [name for name in lineup.weights if SNAPSHOT_MARK not in name]
+        self._policies: dict[str, Policy] = {}
+        self._players: dict[str | None, Player] = {}
+
+    def __getitem__(self, name: str) -> Policy:
+        if name not in self._policies:
+            self._policies[name] = Policy.restore(self._lineup.weights[name], self.version)
+        return self._policies[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def policy_for(self, agent: object = None) -> Policy:
+        """`agent` may be left out where there is one policy. Raises `ValueError` if it has none."""
+        name = self._names[0] if len(self) == 1 else self.roles.get(str(agent))
+        if name not in self._names:
+            raise ValueError(
+                f"no policy is known for agent={agent!r}: give one of the agents {list(self.roles)}, "
+                f"or pick one of the policies {self._names} by name"
+            )
+        return self[name]
+
+    def act(self, observation: Any, info: Any = None, *, agent: object = None, **options: Any) -> Any:
+        """As `Policy.act`, for one agent. Each agent has a memory of its own."""
+        key = None if agent is None else str(agent)
+        if key not in self._players:
+            self._players[key] = self.policy_for(agent).player()
+        return self._players[key].act(observation, info, **options)
+
+    def reset(self) -> None:
+        """Make every agent forget the episode so far."""
+        self._players.clear()
+
+    def lineup(self) -> Lineup:
+        return self._lineup
+
+
+def for_users(lineup: Lineup, *, multi_agent: bool) -> Policy | Team:
+    if multi_agent:
+        return Team(lineup)
+    [weights] = lineup.weights.values()
+    return Policy.restore(weights, lineup.version)

@@ -1,0 +1,156 @@
+"""The runner's side: the usual `work`, with its ports joined to a link."""
+
+import asyncio
+import pickle
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from traceback import format_exception
+
+import anyio
+import cloudpickle
+from anyio.abc import TaskGroup
+from msgspec.structs import replace
+
+from asyncrl.actors.channel import Channel
+from asyncrl.actors.gate import Gate
+from asyncrl.actors.latest import Latest
+from asyncrl.actors.stopwatch import Stopwatch
+from asyncrl.actors.supervisor import unwrapped_errors
+from asyncrl.algorithms.devices import choose_device, single_threaded
+from asyncrl.callbacks import Hooks
+from asyncrl.envs.errands import Errand
+from asyncrl.envs.hosts.launcher import Launcher
+from asyncrl.envs.hosts.shipping import unpack
+from asyncrl.episodes.chunks import Array
+from asyncrl.episodes.score import Score
+from asyncrl.errors import AsyncRLError, ConfigError
+from asyncrl.events import EnvEvent, Event
+from asyncrl.remote.messages import Link, Orders, Report, RunnerLost, Start
+from asyncrl.runners.collector import Delivery
+from asyncrl.runners.feeding import Ports, Station, work
+from asyncrl.runners.pacing import Pacer
+
+_REPORT_S = 0.1
+_SLOTS_S = 0.4
+
+
+async def serve(link: Link) -> None:
+    """Returns, with every env closed, once the runner fails or is told to stop, or the trainer is gone."""
+    with suppress(RunnerLost):
+        message = await link.receive()
+        try:
+            outpost = _Outpost(link, pickle.loads(message))
+        except Exception as error:
+            problem = ConfigError(f"a runner outside the trainer's process cannot load the config: {error}")
+            await link.send(pickle.dumps(Report(error=problem)))
+        else:
+            await outpost.run()
+
+
+class _Outpost:
+    def __init__(self, link: Link, start: Start) -> None:
+        self._link, self._start, self._sending = link, start, asyncio.Lock()
+        self._report, self._slots_due = Report(), 0.0
+        self._station: Station | None = None
+        pacer = Pacer(
+            start.grant_steps, max_lag=-1, total_batches=None
+        )  # each grant moves it on by one batch
+        queue: Channel[Delivery] = Channel(steps=start.grant_steps, size=start.config.runners.queue_mb * 1e6)
+        hooks = Hooks(start.config.callbacks)
+        self._ports = Ports(Latest(), pacer, queue, Gate(), self, hooks, self._emit, self._join, Stopwatch())
+        self._delivered = 0
+
+    async def run(self) -> None:
+        try:
+            with unwrapped_errors():
+                await self._work()
+        except Exception as error:
+            is_ours = isinstance(error, AsyncRLError)
+            self._report.error = error if is_ours else RuntimeError("".join(format_exception(error)).rstrip())
+        await self._send()
+
+    def finished(self, slot: int, score: Score) -> None:
+        self._report.scores.append(score)
+
+    def interrupted(self, slots: Array) -> None:
+        self._report.interrupted += len(slots)
+
+    async def _work(self) -> None:
+        start = self._start
+        launcher = Launcher(unpack(start.env), start.config.runners.env_mode)
+        with single_threaded(), tempfile.TemporaryDirectory(prefix="asyncrl-") as elsewhere:
+            logs = Path(
+                start.logs if Path(start.logs).parent.is_dir() else elsewhere
+            )  # as on another machine
+            async with launcher.running(logs), anyio.create_task_group() as group:
+                group.start_soon(self._obey, group)
+                group.start_soon(self._deliver)
+                group.start_soon(self._report_regularly)
+                await work(start.config, launcher, choose_device(start.device), start.roster, self._ports)
+
+    async def _obey(self, group: TaskGroup) -> None:
+        ports = self._ports
+        while not (orders := pickle.loads(await self._link.receive())).stop:
+            assert isinstance(orders, Orders)
+            if (lineup := orders.lineup) is not None:
+                kept = {name: ports.lineup.value.weights[name] for name in orders.kept if ports.lineup.value}
+                ports.lineup.publish(replace(lineup, weights=kept | lineup.weights))
+            for _ in range(orders.grants):
+                ports.pacer.advance()
+            (ports.gate.hold if orders.held else ports.gate.release)("trainer")
+            if orders.setup is not None:
+                self._start.roster.setup = orders.setup
+            for number, errand in orders.errands.items():
+                group.start_soon(self._answer, number, errand)
+        group.cancel_scope.cancel()
+
+    async def _answer(self, number: int, errand: Errand) -> None:
+        try:
+            answer: list[object] | Exception = await self._station.ask(errand) if self._station else []
+        except AsyncRLError as error:
+            answer = error
+        self._report.answers[number] = answer
+        await self._send()
+
+    async def _deliver(self) -> None:
+        """A grant's steps go in one piece, so that the trainer's batches stay whole if this runner dies."""
+        while True:
+            whole = Delivery(0, [])
+            while whole.env_steps < self._start.grant_steps:
+                part = await self._ports.queue.receive()
+                whole = Delivery(whole.env_steps + part.env_steps, whole.messages + part.messages)
+            await self._send(whole)
+
+    async def _report_regularly(self) -> None:
+        while True:
+            await self._send()
+            await anyio.sleep(_REPORT_S)
+
+    async def _send(self, delivery: Delivery | None = None) -> None:
+        async with self._sending:
+            report, self._report, ports, station = self._report, Report(), self._ports, self._station
+            self._delivered += delivery.env_steps if delivery else 0
+            report.delivery, report.steps_held = delivery, max(0, ports.pacer.env_steps - self._delivered)
+            report.acting_s, report.logged = ports.busy.seconds, ports.hooks.logged
+            if report.error or any(isinstance(event, EnvEvent) for event in report.events):
+                report.restarts = [identity.restarts for identity in self._start.roster.identities]
+            if station is not None:
+                report.healthy, report.at_rest = station.healthy, ports.gate.closed and station.settled
+                if time.monotonic() >= self._slots_due:
+                    report.slots, self._slots_due = station.slots(), time.monotonic() + _SLOTS_S
+            with anyio.CancelScope(shield=True):  # half a message would spoil the last report
+                await self._link.send(cloudpickle.dumps(report))
+
+    def _emit(self, event: Event) -> None:
+        self._report.events.append(event)
+
+    @contextmanager
+    def _join(self, station: Station) -> Iterator[None]:
+        self._station, self._report.spec = station, station.spec
+        try:
+            yield
+        finally:
+            self._station = None

@@ -1,0 +1,104 @@
+"""A runner in a process of its own, at the end of a socket pair."""
+
+import asyncio
+import os
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+import anyio
+import uvloop
+
+from asyncrl.actors.thread import run_in_thread
+from asyncrl.envs.hosts.process import Template
+from asyncrl.remote import outpost
+from asyncrl.remote.messages import RunnerLost
+
+# Not `-m`, and not multiprocessing: the user's script is never run again, so it needs no main guard.
+_START = "import sys; sys.path[:] = sys.argv[3:]; from asyncrl.remote.processes import main; main()"
+_PREFIX = 8
+_READ_AHEAD_BYTES = 16 << 20
+_ORPHANS_S = 4.0
+
+
+class _SocketLink:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self.writer = reader, writer
+        self._size: int | None = None
+
+    @classmethod
+    async def over(cls, connection: socket.socket) -> "_SocketLink":
+        return cls(*await asyncio.open_unix_connection(sock=connection, limit=_READ_AHEAD_BYTES))
+
+    async def send(self, message: bytes) -> None:
+        """Cancelling leaves no half message, since the transport has all of it by then."""
+        try:
+            if self.writer.is_closing():
+                raise ConnectionError
+            self.writer.writelines([len(message).to_bytes(_PREFIX), message])
+            await self.writer.drain()
+        except ConnectionError:
+            raise RunnerLost("the runner's process has exited") from None
+
+    async def receive(self) -> bytes:
+        try:
+            if self._size is None:
+                self._size = int.from_bytes(await self._reader.readexactly(_PREFIX))
+            message, self._size = await self._reader.readexactly(self._size), None
+        except (ConnectionError, asyncio.IncompleteReadError):
+            raise RunnerLost("the runner's process has exited") from None
+        return message
+
+
+@asynccontextmanager
+async def open_process() -> AsyncIterator[_SocketLink]:
+    """Leaving kills the process, and waits until the envs that it leaves behind are closed."""
+    ours, theirs = socket.socketpair()
+    # Its template holds this pipe open too, so the pipe's end means that every env of theirs is gone.
+    vigil, held_open = os.pipe()
+    with theirs, os.fdopen(held_open, "wb"):
+        process = subprocess.Popen(
+            [sys.executable, "-c", _START, str(theirs.fileno()), str(held_open), *sys.path],
+            pass_fds=[theirs.fileno(), held_open],
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,  # Ctrl-C is for the trainer alone
+        )
+    try:
+        link = await _SocketLink.over(ours)
+        try:
+            yield link
+        finally:
+            link.writer.transport.abort()
+    finally:
+        process.kill()
+        process.wait()
+        with os.fdopen(vigil, "rb"), anyio.CancelScope(shield=True):
+            await run_in_thread(_await_end, vigil)
+
+
+def _await_end(pipe: int) -> None:
+    with selectors.DefaultSelector() as selector:
+        selector.register(pipe, selectors.EVENT_READ)
+        selector.select(_ORPHANS_S)
+
+
+def main() -> None:
+    async def serve() -> None:
+        connection = socket.socket(fileno=int(sys.argv[1]))
+        connection.set_inheritable(False)
+        link = await _SocketLink.over(connection)
+        await outpost.serve(link)
+        link.writer.close()
+        with suppress(ConnectionError):
+            await link.writer.wait_closed()
+
+    signal.signal(signal.SIGTERM, lambda *_: None)  # a scheduler sends it to all, and the trainer stops first
+    os.set_inheritable(int(sys.argv[2]), False)
+    Template.held_open = (int(sys.argv[2]),)
+    uvloop.run(serve())
+    sys.stdout.flush()
+    os._exit(0)  # torch takes a while to shut down

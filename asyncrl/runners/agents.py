@@ -1,0 +1,202 @@
+"""The collector of a multi-agent runner: it seats each agent's life in its policy's lane."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+from msgspec.structs import replace
+
+from asyncrl.envs.board import STARTED, TERMINATED
+from asyncrl.envs.mail import MOVES, Kind, Move, Turn
+from asyncrl.envs.pool import EnvPool
+from asyncrl.envs.results import AgentResults, Results
+from asyncrl.episodes.chunks import Array, Columns
+from asyncrl.episodes.episode import End, Episode
+from asyncrl.episodes.score import Score
+from asyncrl.errors import ConfigError
+from asyncrl.policies.player import Decisions
+from asyncrl.policies.weights import SNAPSHOT_MARK, Lineup, Weights
+from asyncrl.runners.bench import Bench, Label
+from asyncrl.runners.casting import OPPONENT, Cast, Casting
+from asyncrl.runners.collector import Harvest
+from asyncrl.runners.lane import Lane
+from asyncrl.runners.recorder import Recorder
+
+_MOST_POLICIES = 1024
+_NO_ROWS = np.zeros(0, np.intp)
+
+
+@dataclass(slots=True, eq=False)
+class _Seat:
+    life: int
+    agent: str
+    bench: Bench
+    index: int
+    total: float = 0.0
+
+
+@dataclass(slots=True, eq=False)
+class _Game:
+    cast: Cast
+    seats: dict[int, _Seat] = field(default_factory=dict)
+    to_move: list[_Seat] = field(default_factory=list)
+    returns: dict[str, float] = field(default_factory=dict)
+    """Of the lives that are over, by policy."""
+
+
+class Agents:
+    """Slots, steps and episodes are the env's. Below them, each life of an agent is a trajectory."""
+
+    def __init__(
+        self,
+        pool: EnvPool,
+        recorder: Recorder,
+        casting: Casting,
+        lineup: Lineup,
+        new_lane: Callable[[str, Weights, int, int], Lane],
+    ) -> None:
+        """`new_lane` takes a policy's name and weights, their version, and a number of slots."""
+        self.recorder = recorder
+        self._pool, self._casting, self._lineup, self._new_lane = pool, casting, lineup, new_lane
+        self._benches: dict[str, Bench] = {}
+        self._games: dict[int, _Game] = {}
+
+    async def load(self, lineup: Lineup) -> None:
+        self._lineup = lineup
+        for name, bench in list(self._benches.items()):
+            if name.partition(SNAPSHOT_MARK)[2].isdecimal() and name not in lineup.weights and bench.is_empty:
+                del self._benches[name]  # a snapshot that has left the pool
+            else:
+                await bench.lane.load(lineup)
+
+    def record(self, results: Results) -> None:
+        self.recorder.add(results, {})
+        for slot in results.slots[results.outcomes == STARTED].tolist():
+            episode_id = self.recorder.episode_ids.item(slot)
+            self._games[slot] = _Game(
+                self._casting.begin(episode_id, self._pool.episode_seed(slot), self._lineup)
+            )
+        for agents in results.agents:
+            self._record_turns(agents)
+
+    async def decide(self, slots: Array) -> Columns:
+        moves, movers = np.empty(len(slots), object), defaultdict(list)
+        for place, slot in enumerate(slots.tolist()):
+            game, letters = self._games[slot], list[Move]()
+            for seat in game.to_move:
+                movers[seat.bench].append((seat, letters))
+            moves[place], game.to_move = letters, []
+        for bench, pairs in movers.items():
+            actions, key = (
+                await bench.lane.decide(np.array([seat.index for seat, _ in pairs])),
+                bench.kind.key,
+            )
+            for (seat, letters), action in zip(pairs, bench.kind.pack_actions(actions), strict=True):
+                letters.append(Move(seat.life, seat.agent, key, action))
+        return {MOVES: moves}
+
+    def complete(self, slot: int, score: Score) -> None:
+        game = self._games.pop(slot)
+        score.metrics |= {f"return/{name}": total for name, total in game.returns.items()}
+        if game.cast.side is not None:
+            theirs = game.returns.get(OPPONENT, 0.0)
+            ours = score.episode_return - theirs
+            score.metrics |= {
+                "games/won": float(ours > theirs),
+                "games/drawn": float(ours == theirs),
+                "games/lost": float(ours < theirs),
+            }
+            if self._pool.in_evaluation:
+                score.episode_return = ours
+
+    def end(self, slots: Array, end: End, *, drop: bool = False) -> None:
+        self.recorder.end(slots, end, drop=drop)
+        for seat in self._vacate(slots):
+            seat.bench.lane.end(np.array([seat.index]), end, drop=drop)
+
+    def terminate(self, slots: Array, reward: float) -> None:
+        """Each agent that was still playing gets the reward."""
+        playing = np.array([len(self._games[slot].seats) for slot in slots.tolist()])
+        self.recorder.add(replace(self.recorder.failed_steps(slots, reward), rewards=playing * reward), {})
+        for seat in self._vacate(slots):
+            seat.bench.lane.terminate(np.array([seat.index]), reward)
+
+    def take(self, steps: int, *, as_episodes: bool) -> Iterator[Harvest]:
+        """The lanes give all that they hold, which may be a few turns more than those of `steps`."""
+        self.recorder.add_decisions(_NO_ROWS, Decisions({}, {}, _NO_ROWS), _NO_ROWS, 0)
+        harvest = Harvest(0, [], [])
+        for chunks in self.recorder.take(steps):
+            harvest.env_steps += chunks.steps
+            harvest.episodes += chunks.episodes(lambda _: None, lambda _: None) if as_episodes else []
+        by_id = {episode.id: episode for episode in harvest.episodes}
+        for name, bench in self._benches.items():
+            for chunks, trajectories in bench.take(as_episodes=as_episodes):
+                if self._casting.learns(name):
+                    harvest.chunks.append((name, bench.kind.spec, chunks))
+                for label, trajectory in trajectories:
+                    if label.episode_id not in by_id:  # its env step is still held
+                        by_id[label.episode_id] = _stepless(label)
+                        harvest.episodes.append(by_id[label.episode_id])
+                    by_id[label.episode_id].trajectories.append(trajectory)
+        yield harvest
+
+    def _record_turns(self, agents: AgentResults) -> None:
+        groups: defaultdict[Bench, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+        joined, left = [], []
+        for row, (slot, turn) in enumerate(zip(agents.rows.slots.tolist(), agents.turns, strict=True)):
+            game = self._games[slot]
+            if turn.outcome == STARTED:
+                joined.append((slot, self._seat(game, turn, agents.kind)))
+            seat = game.seats[turn.life]
+            seat.total += turn.reward
+            rows, indices = groups[seat.bench]
+            rows.append(row)
+            indices.append(seat.index)
+            if turn.outcome < TERMINATED:
+                game.to_move.append(seat)
+            else:
+                left.append((game, seat))
+        for bench, (rows, indices) in groups.items():
+            part = agents.rows if len(groups) == 1 else agents.rows.take(np.array(rows))
+            bench.lane.record(replace(part, slots=np.array(indices)))
+        for slot, seat in joined:
+            label = Label(self._games[slot].cast.episode_id, self.recorder.first_env_index + slot, seat.agent)
+            if (trajectory := seat.bench.label(seat.index, label)) is not None and self.recorder.transcripts:
+                self.recorder.transcripts[slot].trajectories.append(trajectory)
+        for game, seat in left:
+            del game.seats[seat.life]
+            seat.bench.vacate(seat.index)
+            is_ours = game.cast.side is None or seat.agent in game.cast.side
+            name = seat.bench.lane.name if is_ours else OPPONENT
+            game.returns[name] = game.returns.get(name, 0.0) + seat.total
+
+    def _seat(self, game: _Game, turn: Turn, kind: Kind) -> _Seat:
+        name = self._casting.policy_for(game.cast, turn.agent, kind.spec)
+        if name not in self._benches:
+            if len(self._benches) >= _MOST_POLICIES:
+                raise ConfigError(
+                    f"multi_agent.policy_mapping has given over {_MOST_POLICIES} policies: share some"
+                )
+            lineup = self._lineup if name in self._lineup.weights else game.cast.lineup
+            weights = self._casting.weights_for(name, kind.spec, lineup)
+            lane = self._new_lane(name, weights, self._lineup.version, self._pool.size)
+            self._benches[name] = Bench(lane, kind if weights.spec == kind.spec else Kind(weights.spec))
+        bench = self._benches[name]
+        if bench.kind.key != kind.key:
+            difference = bench.kind.spec.difference(kind.spec)
+            raise ConfigError(f"the agent {turn.agent!r} does not suit the policy {name!r}: {difference}")
+        game.seats[turn.life] = seat = _Seat(turn.life, turn.agent, bench, bench.occupy())
+        return seat
+
+    def _vacate(self, slots: Array) -> Iterator[_Seat]:
+        for slot in slots.tolist():
+            for seat in self._games.pop(slot).seats.values():
+                yield seat
+                seat.bench.vacate(seat.index)
+
+
+def _stepless(label: Label) -> Episode:
+    return Episode(
+        id=label.episode_id, observations=None, actions=None, rewards=np.zeros(0), env_index=label.env_index
+    )

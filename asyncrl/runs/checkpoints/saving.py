@@ -1,0 +1,103 @@
+"""Between checkpoints and live values."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from asyncrl.config import Config, Connectors, Model
+from asyncrl.config.files import is_description, name_of, plain, short_name
+from asyncrl.envs.spaces import EnvSpec
+from asyncrl.episodes.chunks import Columns
+from asyncrl.episodes.packing import PackedArray
+from asyncrl.errors import ConfigError
+from asyncrl.learner.learner import LearnerState
+from asyncrl.policies.policy import Policy
+from asyncrl.policies.team import Team, for_users
+from asyncrl.policies.weights import Design, Lineup, Weights
+from asyncrl.runs.checkpoints.files import Stored, StoredDesign, StoredPolicy, find_checkpoint
+from asyncrl.runs.checkpoints.resuming import store_design
+
+
+def load_policy(
+    path: str | os.PathLike[str],
+    *,
+    best: bool = False,
+    config: Config | None = None,
+    allow_imports: bool = False,
+) -> Policy | Team:
+    """The latest policy in a run folder, or the one that evaluated best. A checkpoint file works too.
+
+    A multi-agent run gives a `Team`. It starts no process, builds no env, and imports nothing that the folder
+    names. So for a policy with your own model or connectors, pass the `config` that names them, or else
+    `allow_imports=True` if you trust the folder. Raises `ConfigError` if there is no such checkpoint, and
+    `FormatError` if it cannot be read.
+    """
+    stored = find_checkpoint(Path(path).expanduser(), best=best, warn=warnings.warn)
+    lineup = lineup_from(stored, config, allow_imports=allow_imports)
+    return for_users(lineup, multi_agent=stored.spec.agents is not None)
+
+
+def lineup_from(stored: Stored, config: Config | None = None, *, allow_imports: bool = False) -> Lineup:
+    """The user's own parts come from `config` where it names the same ones."""
+    weights = {
+        name: Weights(
+            policy.spec, _design_from(policy.design, config, allow_imports), _unpacked(policy.state)
+        )
+        for name, policy in stored.policies.items()
+    }
+    return Lineup(stored.version, weights, _design_from(stored.design, config, allow_imports), stored.roles)
+
+
+def learner_state_from(stored: Stored, config: Config) -> LearnerState:
+    algorithms = {
+        name: _unpacked(policy.algorithm) for name, policy in stored.policies.items() if policy.algorithm
+    }
+    return LearnerState(lineup_from(stored, config), algorithms, stored.env_steps, stored.updates)
+
+
+def store(config: Config, spec: EnvSpec, state: LearnerState, **fields: Any) -> Stored:
+    lineup = state.lineup
+    policies = {
+        name: StoredPolicy(
+            w.spec, store_design(w.design), _packed(w.state), _packed(state.algorithms.get(name, {}))
+        )
+        for name, w in lineup.weights.items()
+    }
+    return Stored(
+        env=name_of(config.env).encode(errors="replace").decode(),
+        algorithm=plain(config.algorithm)["name"],
+        spec=spec,
+        design=store_design(lineup.design),
+        policies=policies,
+        roles=lineup.roles,
+        version=lineup.version,
+        updates=state.updates,
+        env_steps=state.env_steps,
+        **fields,
+    )
+
+
+def _design_from(stored: StoredDesign, config: Config | None, allow_imports: bool) -> Design:
+    sections: dict[str, dict[str, Any]] = {"model": dict(stored.model), "connectors": dict(stored.connectors)}
+    for section, key, value in stored.own_parts():
+        if config and short_name(plain(getattr(config, section)).get(key)) == short_name(value):
+            sections[section][key] = getattr(getattr(config, section), key)
+        elif is_description(value):
+            raise ConfigError(
+                f"the policy's {section}.{key} was a Python object: pass the config that holds it"
+            )
+        elif not allow_imports:
+            raise ConfigError(
+                f"the policy needs {section}.{key} = {value!r}, and importing that runs its code: "
+                "pass a config that names it too, or allow imports (allow_imports=True, or --allow-imports)"
+            )
+    return Design(Model(**sections["model"]), Connectors(**sections["connectors"]), stored.head)
+
+
+def _packed(columns: Columns) -> dict[str, PackedArray]:
+    return {name: PackedArray.of(column) for name, column in columns.items()}
+
+
+def _unpacked(arrays: dict[str, PackedArray]) -> Columns:
+    return {name: array.view().copy() for name, array in arrays.items()}

@@ -1,0 +1,94 @@
+"""The policies that a run starts with: its own, and those that it takes from other runs."""
+
+import warnings
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from asyncrl.config import Config
+from asyncrl.envs.spaces import EnvSpec
+from asyncrl.errors import ConfigError
+from asyncrl.policies.policy import Policy
+from asyncrl.policies.weights import SNAPSHOT_MARK, SOLO, Design, Lineup, Weights
+from asyncrl.runners.assembly import check_solo
+from asyncrl.runners.casting import OPPONENT, RANDOM, Casting, only_fit, policy_seed
+from asyncrl.runs.checkpoints.files import find_checkpoint
+from asyncrl.runs.checkpoints.saving import lineup_from
+
+
+def starting_lineup(config: Config, spec: EnvSpec, resumed: Lineup | None = None) -> Lineup:
+    """Blocks on the disk. Raises `ConfigError` if the settings do not fit the env."""
+    design, frozen = Design.of(config), config.multi_agent.frozen
+    lineup = resumed or Lineup(0, {}, design)
+    if spec.agents is None:
+        check_solo(config)
+        roles, specs = {}, {SOLO: spec}
+    else:
+        roles = Casting(config, spec).roles()
+        specs = {name: spec.agents[agent] for agent, name in roles.items()}
+        _check_roles(config, spec, roles, specs, resumed)
+    weights = lineup.weights.copy()
+    for name in dict.fromkeys([*specs, *frozen]):
+        if name in weights or frozen.get(name) == RANDOM:
+            continue
+        if name in frozen:
+            weights[name] = _frozen_policy(config, name, specs.get(name))
+        else:
+            weights[name] = Policy(specs[name], design, policy_seed(config.seed, name)).snapshot()
+    return replace(lineup, weights=weights, roles=roles)
+
+
+def evaluation_opponents(config: Config) -> dict[str, Weights]:
+    """Blocks on the disk."""
+    source = config.evaluation.opponent
+    if source is None or source == RANDOM or source in config.multi_agent.frozen:
+        return {}
+    loaded = _load(config, "evaluation.opponent", source)
+    return {f"{name}{SNAPSHOT_MARK}{OPPONENT}": weights for name, weights in loaded.items()}
+
+
+def _check_roles(
+    config: Config, spec: EnvSpec, roles: dict[str, str], specs: dict[str, EnvSpec], resumed: Lineup | None
+) -> None:
+    for agent, name in roles.items():
+        if difference := specs[name].difference((spec.agents or {})[agent]):
+            raise ConfigError(
+                f"multi_agent.policy_mapping gives {name!r} to agents with differing spaces: {difference}"
+            )
+    if resumed and resumed.roles != roles:
+        raise ConfigError(
+            f"multi_agent.policy_mapping gives {roles}, and the stored run has {resumed.roles}: "
+            "put it back, or use another run_dir"
+        )
+    if (
+        not callable(config.multi_agent.policy_mapping)
+        and ":" not in config.multi_agent.policy_mapping
+        and roles
+    ):
+        for name in config.multi_agent.frozen.keys() - {*specs, config.evaluation.opponent}:
+            raise ConfigError(f"multi_agent.frozen names {name!r}, and the policies are {list(specs)}")
+        if specs.keys() <= config.multi_agent.frozen.keys():
+            raise ConfigError("multi_agent.frozen names every policy, so there is nothing to train")
+
+
+def _frozen_policy(config: Config, name: str, spec: EnvSpec | None) -> Weights:
+    setting = f"multi_agent.frozen.{name}"
+    loaded = _load(config, setting, config.multi_agent.frozen[name])
+    if name in loaded or len(loaded) == 1:
+        return loaded.get(name) or next(iter(loaded.values()))
+    if spec is None:
+        raise ConfigError(f"{setting} has the policies {list(loaded)}: give yours the name of one")
+    return only_fit(loaded, spec, setting)
+
+
+def _load(config: Config, setting: str, path: str) -> dict[str, Weights]:
+    try:
+        stored = find_checkpoint(Path(path).expanduser(), best=False, warn=warnings.warn)
+        weights = lineup_from(stored, config).weights
+    except ConfigError as error:
+        raise ConfigError(f"{setting}: {error}") from None
+    return {
+        name: replace(w, spec=replace(w.spec, width=1))
+        for name, w in weights.items()
+        if SNAPSHOT_MARK not in name
+    }

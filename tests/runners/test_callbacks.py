@@ -1,0 +1,179 @@
+import re
+from collections import Counter, defaultdict
+
+import anyio
+import pytest
+
+import asyncrl
+from tests import games, toys
+from tests.conftest import logged, small
+
+pytestmark = pytest.mark.anyio
+INLINE = {"env_mode": "inline"}
+
+
+class Diary(asyncrl.Callbacks):
+    def __init__(self):
+        self.episodes, self.calls, self.ended = defaultdict(str), Counter(), []
+
+    def on_episode_created(self, episode):
+        self.episodes[episode.id] += "c"
+
+    async def on_episode_start(self, episode):
+        await anyio.sleep(0)
+        self.episodes[episode.id] += "s"
+
+    def on_episode_step(self, episode):
+        self.episodes[episode.id] += "."
+        assert len(episode) == self.episodes[episode.id].count(".")
+
+    def on_episode_end(self, episode):
+        self.episodes[episode.id] += "e"
+        self.ended.append(episode)
+        episode.metrics["double"] = 2 * len(episode)
+
+    def on_env_created(self, env_index):
+        self.calls["env"] += 1
+
+    def on_env_restarted(self, env_index):
+        self.calls["restart"] += 1
+
+    def on_sample_end(self, episodes):
+        self.calls["sampled"] += sum(map(len, episodes))
+
+    async def on_update_end(self, update):
+        self.log("updates", update.updates)
+
+    def on_evaluation_start(self, start):
+        self.calls["evaluation_start"] += 1
+
+    def on_evaluation_end(self, result):
+        self.calls["evaluation"] += 1
+
+    def on_checkpoint(self, checkpoint):
+        self.calls["checkpoint"] += 1
+
+
+class Counting(asyncrl.Connector):
+    def __init__(self):
+        super().__init__()
+        self.rows = 0
+
+    def forward(self, columns):
+        self.rows += len(columns["observation"])
+        return {}
+
+
+def trajectories(episodes):
+    return [
+        trajectory
+        for episode in episodes
+        for trajectory in episode.trajectories or [episode]
+        if trajectory.observations is not None
+    ]
+
+
+@pytest.mark.parametrize("calls", ["E5", "S1 S9 S31", "S7 E3 S11 E1"])
+@pytest.mark.parametrize("flaky", [False, True])
+@pytest.mark.parametrize("num_envs", [1, 3])
+@pytest.mark.parametrize("env", [toys.faulty, games.relay])
+async def test_counts_are_exact(env, num_envs, flaky, calls):
+    diary, connector = Diary(), Counting()
+    faults = [{"probability": 0.08}, {"phase": "reset", "probability": 0.1}] * flaky
+    config = small(
+        env,
+        env_config={"faults": faults},
+        runners={"num_envs": num_envs, **INLINE},
+        callbacks=[diary],
+        connectors={"env_to_policy": [connector]},
+    )
+    parts = []
+    async with asyncrl.open_runner(config) as runner:
+        for call in calls.split():
+            count, created = int(call[1:]), len(diary.episodes)
+            sample = await runner.sample(**{"num_steps" if call[0] == "S" else "num_episodes": count})
+            parts += sample
+            if call[0] == "S":
+                assert sum(map(len, sample)) == count
+            else:
+                assert len(sample) == len(diary.episodes) - created == count
+                assert all(story.endswith("e") for story in diary.episodes.values())
+            steps = Counter()
+            for part in parts:
+                steps[part.id] += len(part)
+            assert {key: story.count(".") for key, story in diary.episodes.items()} == steps
+            assert all(re.fullmatch(r"cs\.*e?", story) for story in diary.episodes.values())
+            if call[0] == "E":
+                assert connector.rows == sum(len(trajectory) + 1 for trajectory in trajectories(diary.ended))
+    if env is toys.faulty:
+        assert connector.rows == sum(map(len, parts)) + len(diary.episodes)
+    assert diary.calls["sampled"] == sum(map(len, parts))
+
+
+@pytest.mark.parametrize("env", [toys.faulty, games.relay])
+async def test_a_callbacks_episode_is_the_one_that_is_sampled(env):
+    diary = Diary()
+    config = small(env, env_config={"length": 70}, callbacks=[diary], runners=INLINE)
+    async with asyncrl.open_runner(config) as runner:
+        sampled = await runner.sample(num_episodes=5)
+
+    def plain(episodes):
+        return sorted(
+            (
+                t.id,
+                t.agent,
+                t.env_index,
+                t.end,
+                t.observations.tolist(),
+                t.actions.tolist(),
+                t.rewards.tolist(),
+            )
+            for t in trajectories(episodes)
+        )
+
+    assert plain(diary.ended) == plain(sampled)
+
+
+async def test_a_run_tells_of_everything_and_reports_custom_metrics():
+    diary = Diary()
+    faults = [{"at_call": 5, "slots": [1], "lives": 1}]
+    evaluation = {"interval_steps": 10**6, "duration": 2}
+    await asyncrl.train(
+        small(toys.faulty, env_config={"faults": faults}, callbacks=[diary], evaluation=evaluation)
+    )
+    assert diary.calls == {
+        "env": 4 + 2 + 1,
+        "restart": 1,
+        "sampled": 256,
+        "evaluation_start": 1,
+        "evaluation": 1,
+        "checkpoint": len(logged("checkpoint")),
+    }
+    assert sum(episode.in_evaluation for episode in diary.ended) == 2
+    metrics = logged("progress")[-1]["metrics"]
+    assert (metrics["custom/double"], metrics["custom/updates"]) == (6, 4)
+    assert logged("evaluation")[0]["metrics"]["custom/double"] == 6
+
+
+async def test_a_callbacks_error_ends_the_run_with_its_traceback():
+    class Broken(asyncrl.Callbacks):
+        def on_episode_end(self, episode):
+            return 1 / 0
+
+    with pytest.raises(asyncrl.TrainingError, match=r"(?s)on_episode_end.*1 / 0"):
+        await asyncrl.train(small(toys.Constant, callbacks=Broken, runners=INLINE))
+    assert not logged("runner_restart")
+
+
+@pytest.mark.parametrize("env", [toys.faulty, games.relay])
+async def test_the_users_runner_class_wins(env):
+    class Mine(asyncrl.Runner):
+        acted = 0
+
+        async def act(self, slots):
+            Mine.acted += len(slots)
+            await super().act(slots)
+
+    async with asyncrl.open_runner(small(env, runners={"runner_class": Mine, **INLINE})) as runner:
+        await runner.sample(num_steps=17)
+    assert Mine.acted == 17
