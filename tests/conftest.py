@@ -13,7 +13,6 @@ import pytest
 
 import asyncrl
 from asyncrl.config.section import merge
-from asyncrl.learner.pupil import Pupil
 
 ROOT = Path(__file__).parent.parent
 
@@ -51,9 +50,11 @@ class Batches(list):
 @pytest.fixture
 def batches(monkeypatch):
     """Every batch that the learner trains on."""
-    seen, learn = Batches(), Pupil.learn
+    seen, learn = Batches(), asyncrl.Algorithm.learn
     monkeypatch.setattr(
-        Pupil, "learn", lambda self, chunks, *steps: seen.append(chunks) or learn(self, chunks, *steps)
+        asyncrl.Algorithm,
+        "learn",
+        lambda self, chunks, *steps: seen.append(chunks) or learn(self, chunks, *steps),
     )
     return seen
 

@@ -24,6 +24,8 @@ class Setup(Struct, frozen=True):
     """Its network is on `device` already."""
     device: torch.device
     seed: int
+    env_steps: int
+    """Above 0 after a resume. Mix it into a seed whose stream should not repeat."""
     emit: Callable[[Event], None]
 
 

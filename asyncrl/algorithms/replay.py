@@ -37,11 +37,11 @@ class ReplayAlgorithm(Algorithm):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        settings = self.settings
+        settings, seed = self.settings, derive_seed(setup.seed, setup.env_steps)
         self.buffer = EpisodesBuffer(
-            settings.buffer_steps, seed=setup.seed, priority_exponent=settings.priority_exponent
+            settings.buffer_steps, seed=seed, priority_exponent=settings.priority_exponent
         )
-        self.noise = torch.Generator(self.device).manual_seed(derive_seed(setup.seed, 0))
+        self.noise = torch.Generator(self.device).manual_seed(seed)
         self._owed = torch.zeros((), dtype=torch.float64)
         """The fraction of a gradient step that is carried to the next batch."""
         self._steps_a_draw = 0

@@ -6,7 +6,7 @@ from traceback import TracebackException, format_exception_only
 _LONGEST_MESSAGE = 2_000
 _LONGEST_TRACEBACK = 12_000
 _REMEMBERED = 64
-_OWN_FOLDER = Path(__file__).parent
+_OWN_FOLDERS = Path(__file__).parent, Path(__file__).parent.with_name("config")
 
 # Formatting takes longer than rebuilding a cheap env does, and a flaky env fails the same way each time.
 _tracebacks: dict[tuple[object, ...], str] = {}
@@ -43,4 +43,4 @@ def _format(error: BaseException) -> str:
 
 
 def _is_plumbing(filename: str) -> bool:
-    return Path(filename).parent == _OWN_FOLDER or "importlib" in filename
+    return Path(filename).parent in _OWN_FOLDERS or "importlib" in filename

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from asyncrl.actors.channel import Channel
 from asyncrl.actors.stopwatch import Stopwatch
 from asyncrl.actors.thread import WorkerThread
+from asyncrl.algorithms.algorithm import Setup
 from asyncrl.algorithms.devices import claim_thread, repeatable
 from asyncrl.algorithms.replay import ReplayAlgorithm
 from asyncrl.config import Config
@@ -26,7 +27,7 @@ from asyncrl.policies.policy import Policy
 from asyncrl.policies.weights import SNAPSHOT_MARK, Lineup
 from asyncrl.runners.casting import policy_seed
 from asyncrl.runners.collector import Delivery
-from asyncrl.seeding import derive_seed
+from asyncrl.seeding import Stream, derive_seed
 
 _POLICIES_REPORTED = 16
 
@@ -129,8 +130,10 @@ class Learner:
         return {name: chunks for name, chunks in joined.items() if chunks.steps}
 
     def _enrol(self, name: str, policy: Policy) -> None:
-        seed = derive_seed(policy_seed(self._config.seed, name), self.state.env_steps)
-        self._pupils[name] = pupil = Pupil(self._config, policy, self._device, seed, self._emit)
+        seed = derive_seed(policy_seed(self._config.seed, name), Stream.LEARNER)
+        self._pupils[name] = pupil = Pupil(
+            Setup(self._config, policy, self._device, seed, self.state.env_steps, self._emit)
+        )
         if name in self.state.algorithms:
             pupil.restore(self.state.algorithms[name])
         if pupil.algorithm.wants_every_core and self._device.type == "cpu":

@@ -1,7 +1,6 @@
 """One policy that learns, with its algorithm."""
 
 import math
-from collections.abc import Callable
 
 import torch
 
@@ -11,13 +10,11 @@ from asyncrl.algorithms.dqn import DQN
 from asyncrl.algorithms.impala import IMPALA
 from asyncrl.algorithms.ppo import PPO
 from asyncrl.algorithms.sac import SAC
-from asyncrl.config import Config
 from asyncrl.config.imports import load
 from asyncrl.episodes.chunks import Chunks, Columns
 from asyncrl.errors import ConfigError, TrainingError
-from asyncrl.events import Event, RunWarning
+from asyncrl.events import RunWarning
 from asyncrl.policies.layers import Tensors, copy_out, settle
-from asyncrl.policies.policy import Policy
 from asyncrl.policies.to_learner import ToLearner
 
 _ALGORITHMS = {"ppo": PPO, "impala": IMPALA, "dqn": DQN, "sac": SAC, "bc": BC}
@@ -25,14 +22,13 @@ _FRUITLESS_BATCHES = 5
 
 
 class Pupil:
-    def __init__(
-        self, config: Config, policy: Policy, device: torch.device, seed: int, emit: Callable[[Event], None]
-    ) -> None:
-        self.policy, self._emit = policy, emit
+    def __init__(self, setup: Setup) -> None:
+        config, policy, device = setup.config, setup.policy, setup.device
+        self.policy, self._emit = policy, setup.emit
         policy.network.train().requires_grad_().to(device)
         policy.distribution.requires_grad_().to(device)
         kind = load("algorithm.name", config.algorithm.name, _ALGORITHMS)
-        self.algorithm: Algorithm = kind(Setup(config, policy, device, seed, emit))
+        self.algorithm: Algorithm = kind(setup)
         settle(policy)
         self.metrics: dict[str, float | None] = {}
         self._to_learner = ToLearner(config)

@@ -9,6 +9,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from asyncrl.envs.checks import BadData, ValueCheck, find_mask, flat_mask, leaf_value
+from asyncrl.envs.spaces import ChoiceLeaf, Space
 from asyncrl.episodes.chunks import Array, Columns, take
 from asyncrl.policies.connectors import REWARD
 from asyncrl.policies.layers import Tensors, to_arrays, to_tensors
@@ -108,6 +109,16 @@ class Player:
         inputs = columns | self._players.connect(_ONLY_SLOT, columns, rewards)
         actions = self._players.decide(_ONLY_SLOT, inputs, masks, None if greedy else self._random).actions
         return spec.action.nest({name: column[0] for name, column in actions.items()})
+
+
+def blank_samples(actions: Space) -> Columns:
+    """One row of zeros, in the shapes and dtypes that samples have."""
+    return {
+        leaf.name: np.zeros((1, *leaf.shape), np.int64)
+        if isinstance(leaf, ChoiceLeaf)
+        else np.zeros((1, leaf.size), "f")
+        for leaf in actions.leaves
+    }
 
 
 def mask_tensor(masks: Array) -> Tensor | None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl.config.imports import build
-from asyncrl.envs.spaces import ChoiceLeaf, EnvSpec
+from asyncrl.envs.spaces import EnvSpec
 from asyncrl.episodes.chunks import Chunks, Columns
 from asyncrl.policies import from_env
 from asyncrl.policies.connectors import REWARD, Connector, Pipeline
@@ -16,7 +16,7 @@ from asyncrl.policies.distributions import ActionDistribution
 from asyncrl.policies.layers import Tensors, copy_out, initialize, to_arrays, to_tensors
 from asyncrl.policies.memory import STATE
 from asyncrl.policies.networks import build_network
-from asyncrl.policies.player import Player
+from asyncrl.policies.player import Player, blank_samples
 from asyncrl.policies.to_env import fitters
 from asyncrl.policies.weights import SOLO, Design, Lineup, Weights
 
@@ -99,11 +99,8 @@ class Policy(nn.Module):
         memory = dict(self.from_env.memory)
         if self.design.model.memory:
             memory[STATE] = torch.zeros(2 * self.design.model.memory_size, dtype=torch.float32)
-        for leaf in self.spec.action.leaves if self.from_env.looks_back else ():
-            is_choice = isinstance(leaf, ChoiceLeaf)
-            memory[leaf.name] = torch.zeros(
-                leaf.shape if is_choice else (leaf.size,), dtype=torch.int64 if is_choice else torch.float32
-            )
+        if self.from_env.looks_back:
+            memory |= {name: rows[0] for name, rows in to_tensors(blank_samples(self.spec.action)).items()}
         return memory
 
     def forward(

@@ -43,7 +43,7 @@ def assemble(
         # The ids of one recorder count up from a random start, so they differ from all others.
         first_id = derive_seed(roster.seed_for(Stream.EPISODE_IDS), next(recorders)) << 32
         transcripts = Transcripts(spec, in_evaluation=pool.in_evaluation) if hooks.watch_episodes else None
-        return Recorder(slots, first_id, roster[0].env_index, transcripts)
+        return Recorder(spec.action, slots, first_id, roster[0].env_index, transcripts)
 
     def new_lane(name: str, weights: Weights, version: int, slots: int) -> Lane:
         draws = not greedy or (casting is not None and casting.is_random(name))

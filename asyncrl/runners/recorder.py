@@ -6,9 +6,10 @@ import numpy as np
 
 from asyncrl.envs.board import STARTED, TERMINATED, TRUNCATED
 from asyncrl.envs.results import Results
+from asyncrl.envs.spaces import Space
 from asyncrl.episodes.chunks import Array, Chunks, Columns, take
 from asyncrl.episodes.episode import OPEN, End
-from asyncrl.policies.player import Decisions
+from asyncrl.policies.player import Decisions, blank_samples
 from asyncrl.runners.table import Table
 from asyncrl.runners.transcripts import Transcripts
 
@@ -26,7 +27,12 @@ class Recorder:
     """
 
     def __init__(
-        self, slots: int, first_episode_id: int, first_env_index: int, transcripts: Transcripts | None
+        self,
+        actions: Space,
+        slots: int,
+        first_episode_id: int,
+        first_env_index: int,
+        transcripts: Transcripts | None,
     ) -> None:
         self.transcripts = transcripts
         self.steps = 0
@@ -40,6 +46,11 @@ class Recorder:
         self._size = 0
         self._arrivals, self._observations, self._inputs = Table(), Table(), Table()
         self._decisions, self._actions, self._samples = Table(), Table(), Table()
+        # An episode may end before any decision is made, and its chunk needs these columns all the same.
+        blank = {leaf.name: np.zeros((1, *leaf.shape), leaf.dtype) for leaf in actions.leaves}
+        self._write_decisions(
+            slice(1), Decisions(blank, blank_samples(actions), np.zeros(1)), np.zeros(1, "f"), 0, 1
+        )
 
     def grow(self, slots: int) -> None:
         self.latest, self.lengths, self.episode_ids = (
@@ -83,9 +94,7 @@ class Recorder:
 
     def add_decisions(self, rows: Array, decisions: Decisions, log_probs: Array, version: int) -> None:
         """Complete the rows that were acted on. This must come before the next `take`."""
-        self._decisions.write(rows, {"log_prob": log_probs, "version": np.array([version])}, self._size)
-        self._actions.write(rows, decisions.actions, self._size)
-        self._samples.write(rows, decisions.samples, self._size)
+        self._write_decisions(rows, decisions, log_probs, version, self._size)
 
     def end(self, slots: Array, end: End, *, drop: bool = False) -> None:
         """End these slots' episodes at their newest observations, or `drop` the steps that are still held."""
@@ -114,7 +123,7 @@ class Recorder:
 
     def take(self, steps: int) -> Iterator[Chunks]:
         """Remove the oldest `steps` steps, as chunks in groups of a few megabytes. Exhaust the iterator."""
-        if not self._decisions.columns:
+        if not self._size:
             return
         arrivals = self._arrivals
         cut = (
@@ -141,6 +150,13 @@ class Recorder:
 
         arrivals["is_step"][:cut] = False
         self._keep(np.concatenate([np.sort(last_rows[is_open]), np.arange(cut, self._size)]))
+
+    def _write_decisions(
+        self, rows: Array | slice, decisions: Decisions, log_probs: Array, version: int, size: int
+    ) -> None:
+        self._decisions.write(rows, {"log_prob": log_probs, "version": np.array([version])}, size)
+        self._actions.write(rows, decisions.actions, size)
+        self._samples.write(rows, decisions.samples, size)
 
     def _chunks(self, rows: Array, counts: Array) -> Chunks:
         arrivals, stops = self._arrivals, counts.cumsum()

@@ -21,8 +21,8 @@ class Table:
 
     def write(self, rows: Array | slice, values: Columns, size: int) -> None:
         """Set `rows`, all of which are below `size`."""
-        if size >= self._capacity:
-            self._grow(self.columns or values, 2 * size + 1)
+        if size > self._capacity:
+            self._grow(self.columns or values, 2 * size)
         for name, column in values.items():
             self.columns[name][rows] = column
 

@@ -26,7 +26,7 @@ def learner(device=CPU, hidden=(), **settings):
     config = asyncrl.Config(env="unused", algorithm=algorithm, model={"hidden": hidden})
     policy = asyncrl.Policy(SPEC, Design.of(config), 0).requires_grad_()
     policy.network.to(device)
-    return policy, PPO(asyncrl.Setup(config, policy, device, 0, pytest.fail))
+    return policy, PPO(asyncrl.Setup(config, policy, device, 0, 0, pytest.fail))
 
 
 def batch_of(chunks, device=CPU):

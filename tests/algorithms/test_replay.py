@@ -88,7 +88,7 @@ def test_q_values_bootstrap_through_truncation_and_only_from_allowed_actions(env
 def test_sac_learns():
     algorithm = {"name": "sac", "warmup_steps": 256, "learning_rate": 0.01, "batch_size": 64}
     assert asyncrl.run(config(Aim, algorithm, 832, deterministic=True)).eval_return > -0.3
-    assert logged("progress")[-1]["metrics"]["temperature"] != pytest.approx(0.2, abs=0.01)
+    assert logged("progress")[-1]["metrics"]["entropy"] < 0
 
 
 def test_squashed_log_probabilities_agree_with_torchs():

@@ -6,8 +6,7 @@ import pytest
 from asyncrl import PPO, Config, ConfigError, load_config
 from asyncrl.cli.flags import config_from
 from asyncrl.config import dump_config
-from asyncrl.config.section import Section
-from asyncrl.config.wording import field_docs
+from asyncrl.config.reference import reference
 
 
 @pytest.mark.parametrize(
@@ -92,8 +91,12 @@ def test_a_dumped_config_loads_again():
 
 
 def test_every_setting_is_explained():
-    for section in Section.__subclasses__():
-        tables = {"algorithm", "model", "runners", "faults", "evaluation", "checkpoint", "stop"}
-        assert set(field_docs(section)) == set(section.__struct_fields__) - (
-            tables if section is Config else set()
-        )
+    assert all(setting.meaning and setting.accepts for _, described in reference() for setting in described)
+    algorithm = {
+        setting.name: setting
+        for section, described in reference()
+        for setting in described
+        if section.path == "algorithm"
+    }
+    assert algorithm["epochs"].default == "10 (4 with images)"
+    assert algorithm["tau"].meaning.startswith("(sac)")

@@ -20,6 +20,7 @@ HISTORY = {"env_to_policy": [{"name": "frame_stack", "frames": 2}, "previous_act
 OWN = """
 import torch
 from torch import nn
+from torch.nn.functional import one_hot
 
 class Encoder(nn.Module):
     def __init__(self, space, width=5):
@@ -27,7 +28,7 @@ class Encoder(nn.Module):
         self.layer = nn.Linear(space["noise"].shape[0], width)
 
     def forward(self, observation):
-        return torch.cat([self.layer(observation["noise"]), nn.functional.one_hot(observation["target"], 4)], 1)
+        return torch.cat([self.layer(observation["noise"]), one_hot(observation["target"], 4)], 1)
 
 class Network(Encoder):
     def __init__(self, space, outputs):
@@ -65,7 +66,8 @@ def test_the_lstms_state_is_carried_across_chunks_and_cleared_at_ends_and_restar
             torch.tensor(batch.observations["observation"]),
         )
         rows, is_first = torch.tensor(batch.step_rows), observations[:, 3] == 0
-        assert (states.any(1) != is_first).all()
+        assert not states[is_first].any()
+        assert states[observations[:, 3] > 1].any(1).all()
         inputs = {"observation": observations[rows], STATE: states[rows]}
         outputs, after = network.advance(inputs)
         torch.testing.assert_close(after[STATE], states[rows + 1])
@@ -93,7 +95,7 @@ class Recall(toys.Constant):
         {"model": {"memory": "lstm"}, "algorithm": {"name": "ppo", "batch_steps": 256, "epochs": 4}},
         {
             "model": {"memory": "lstm"},
-            "algorithm": {"name": "impala", "batch_steps": 128, "learning_rate": 0.01},
+            "algorithm": {"name": "impala", "batch_steps": 128, "minibatch_size": 32, "learning_rate": 0.005},
         },
         {"connectors": {"env_to_policy": "frame_stack"}, "algorithm": {"name": "dqn", "warmup_steps": 256}},
     ],

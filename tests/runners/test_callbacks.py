@@ -137,12 +137,12 @@ async def test_a_callbacks_episode_is_the_one_that_is_sampled(env):
 async def test_a_run_tells_of_everything_and_reports_custom_metrics():
     diary = Diary()
     faults = [{"at_call": 5, "slots": [1], "lives": 1}]
-    evaluation = {"interval_steps": 10**6, "duration": 2}
+    evaluation = {"interval_steps": 10**6, "duration": 2, "num_envs": 1}
     await asyncrl.train(
         small(toys.faulty, env_config={"faults": faults}, callbacks=[diary], evaluation=evaluation)
     )
     assert diary.calls == {
-        "env": 4 + 2 + 1,
+        "env": 4 + 1 + 1,
         "restart": 1,
         "sampled": 256,
         "evaluation_start": 1,
