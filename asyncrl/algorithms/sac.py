@@ -14,6 +14,8 @@ from asyncrl.policies.encoders import build_encoder
 from asyncrl.policies.layers import Mlp, Tensors, initialize, settle
 from asyncrl.policies.policy import Policy
 
+_MUCH_ARITHMETIC = 10_000_000
+
 
 class TwinCritics(nn.Module):
     """Two Q-functions over one encoder, which is their own: the actor's loss does not shape it."""
@@ -51,6 +53,10 @@ class SAC(ReplayAlgorithm):
         )
         self.temperature_optimizer = Optimizer([self.log_temperature], math.inf, self.optimizer.learning_rate)
         settle(self.critics)
+
+    @property
+    def wants_every_core(self) -> bool:
+        return self.settings.batch_size * self.policy.parameter_count >= _MUCH_ARITHMETIC
 
     def state(self) -> Tensors:
         state = super().state() | {"target": self.target.weights}

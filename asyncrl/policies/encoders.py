@@ -68,7 +68,9 @@ class Cnn(nn.Module):
             )
             channels, sides = outputs, tuple((side + 2 * padding - kernel) // stride + 1 for side in sides)
         self.size = 512 if plan is _LARGE_CNN else 128
-        self.layers = layers.extend([nn.Flatten(), Linear(channels * math.prod(sides), self.size), nn.ReLU()])
+        self.layers = layers.extend(
+            [nn.Flatten(), Linear(channels * math.prod(sides), self.size, activation="relu")]
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         if self._channels_last:

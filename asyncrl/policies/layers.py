@@ -1,30 +1,32 @@
 """Layers that draw nothing from torch's global random state, and MLPs made of them."""
 
 import math
-from collections.abc import Callable
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import elu, silu
 
 from asyncrl.config import Model
 from asyncrl.episodes.chunks import Columns
+from asyncrl.policies.kernels import dense
 
 Tensors = dict[str, Tensor]
 """Columns as tensors, by name, with the batch first."""
 
 HIDDEN_GAIN = math.sqrt(2)
-_MANY_ELEMENTS = 4096
-_MINUS_ONE = torch.tensor(-1.0)
 
 
 class Linear(nn.Linear):
     """Holds no values until `initialize` or `load_state_dict` gives it some."""
 
-    def __init__(self, inputs: int, outputs: int, gain: float = HIDDEN_GAIN) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, gain: float = HIDDEN_GAIN, activation: str = "none"
+    ) -> None:
         super().__init__(inputs, outputs, dtype=torch.float32)
-        self.gain = gain
+        self.gain, self.activation = gain, activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        return dense(x, self.weight, self.bias, self.activation)
 
     def reset_parameters(self) -> None:
         pass
@@ -68,33 +70,18 @@ def copy_out(tensors: Tensors) -> Columns:
     return {name: tensor.detach().to("cpu", copy=True).numpy() for name, tensor in tensors.items()}
 
 
-def tanh(x: Tensor) -> Tensor:
-    """In place. A large batch on a CPU goes by way of sigmoid, which can be ten times faster there."""
-    if x.is_cpu and not torch.compiler.is_exporting() and x.numel() >= _MANY_ELEMENTS:
-        return torch.add(_MINUS_ONE, x.add_(x).sigmoid_(), alpha=2)
-    return x.tanh_()
-
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "tanh": tanh,
-    "relu": torch.relu_,
-    "elu": elu,
-    "silu": silu,
-}
-
-
 class Mlp(nn.Module):
     def __init__(self, inputs: int, outputs: int, model: Model, output_gain: float):
         """`model` must be resolved."""
         super().__init__()
         assert model.hidden is not None and model.activation is not None
         widths = [inputs, *model.hidden]
-        self.hidden = nn.ModuleList(Linear(*pair) for pair in pairwise(widths))
+        self.hidden = nn.ModuleList(Linear(a, b, activation=model.activation) for a, b in pairwise(widths))
         self.output = Linear(widths[-1], outputs, output_gain)
-        self._activation = ACTIVATIONS[model.activation]
+        self._layers = [*self.hidden, self.output]
 
     def forward(self, x: Tensor) -> Tensor:
         # For a small net, calling each layer as a module would cost as much as its arithmetic.
-        for layer in self.hidden:
-            x = self._activation(layer.forward(x))
-        return self.output.forward(x)
+        for layer in self._layers:
+            x = layer.forward(x)
+        return x

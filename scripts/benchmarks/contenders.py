@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean
 
 WARM_UP_S = 2.0
-CARTPOLE_TARGET = 475
+WARMUP_STEPS = 128
 
 
 def measure(function, *args):
@@ -19,31 +19,38 @@ def measure(function, *args):
     return float(result.stdout.split()[-1])
 
 
-def asyncrl_speed(name, seconds, max_policy_lag):
-    import tempfile
-
-    import uvloop
+def asyncrl_config(name, run_dir, flags=()):
     from workloads import WORKLOADS
 
     import asyncrl
+    from asyncrl.cli.flags import overrides_from
+    from asyncrl.config.section import merge
 
     workload = WORKLOADS[name]
+    on_policy = {"batch_steps": workload.batch_steps, "minibatch_size": workload.minibatch_size, "epochs": 4}
+    replay = {"batch_size": workload.minibatch_size, "updates_per_step": workload.updates_per_step, "n_step": 1}
+    algorithm = on_policy if workload.algorithm == "ppo" else replay | {"warmup_steps": WARMUP_STEPS}
+    settings = {
+        "env": workload.env,
+        "env_config": workload.env_config,
+        "run_dir": run_dir,
+        "algorithm": {"name": workload.algorithm, **algorithm},
+        "runners": {"num_envs": workload.num_envs},
+        "evaluation": {"interval_steps": None if name == "evaluated" else 0},
+        "stop": {"seconds": 3600},
+    }
+    return asyncrl.Config(**merge(settings, overrides_from(flags)))
+
+
+def asyncrl_speed(name, seconds, *flags):
+    import tempfile
+
+    import uvloop
+
+    import asyncrl
 
     async def train(run_dir):
-        config = asyncrl.Config(
-            env=workload.env,
-            env_config=workload.env_config,
-            run_dir=run_dir,
-            algorithm=asyncrl.PPO(
-                batch_steps=workload.batch_steps,
-                minibatch_size=workload.minibatch_size,
-                epochs=4,
-                max_policy_lag=int(max_policy_lag),
-            ),
-            runners=asyncrl.Runners(num_envs=workload.num_envs),
-            evaluation=asyncrl.Evaluation(interval_steps=None if name == "evaluated" else 0),
-            stop=asyncrl.Stop(seconds=3600),
-        )
+        config = asyncrl_config(name, run_dir, flags)
         window = Window(float(seconds))
         async with asyncrl.open_trainer(config) as trainer:
             updates = 0
@@ -61,7 +68,7 @@ def asyncrl_speed(name, seconds, max_policy_lag):
 
 def sb3_speed(name, seconds, threads):
     import torch
-    from stable_baselines3 import PPO
+    from stable_baselines3 import DQN, PPO, SAC
     from stable_baselines3.common.env_util import make_atari_env, make_vec_env
     from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack
     from workloads import WORKLOADS
@@ -78,17 +85,27 @@ def sb3_speed(name, seconds, threads):
         envs = VecFrameStack(games, 4)
     else:
         envs = make_vec_env(workload.env, workload.num_envs)
-    model = PPO(
-        "CnnPolicy" if atari else "MlpPolicy",
-        envs,
-        n_steps=workload.batch_steps // workload.num_envs,
-        batch_size=workload.minibatch_size,
-        n_epochs=4,
-        device="auto" if atari else "cpu",
-    )
+    if workload.algorithm == "ppo":
+        model = PPO(
+            "CnnPolicy" if atari else "MlpPolicy",
+            envs,
+            n_steps=workload.batch_steps // workload.num_envs,
+            batch_size=workload.minibatch_size,
+            n_epochs=4,
+            device="auto" if atari else "cpu",
+        )
+    else:
+        model = {"dqn": DQN, "sac": SAC}[workload.algorithm](
+            "MlpPolicy",
+            envs,
+            batch_size=workload.minibatch_size,
+            learning_starts=WARMUP_STEPS,
+            train_freq=1,
+            gradient_steps=round(workload.num_envs * workload.updates_per_step),
+        )
     window, began = Window(float(seconds)), time.monotonic()
     while True:
-        model.learn(workload.batch_steps, reset_num_timesteps=False)
+        model.learn(64 if workload.algorithm == "sac" else workload.batch_steps, reset_num_timesteps=False)
         if window.note(time.monotonic() - began, model.num_timesteps):
             return window.speed
 

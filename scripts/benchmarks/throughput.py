@@ -1,4 +1,7 @@
-"""Env steps a second, learning included, in runs that alternate with the yardstick's."""
+"""Env steps a second, learning included, in runs that alternate with the yardstick's.
+
+Further flags are those of `asyncrl train`, such as `--algorithm.max-policy-lag=0`.
+"""
 
 import argparse
 from functools import partial
@@ -17,7 +20,7 @@ def yardstick(name, options):
         threads = {1, usable_cores()}
         return "SB3", lambda: max(measure(sb3_speed, name, options.seconds, count) for count in threads)
     if isinstance(against, str):
-        return against, partial(measure, asyncrl_speed, against, options.seconds, options.lag)
+        return against, partial(measure, asyncrl_speed, against, options.seconds, *options.flags)
     return "limit", lambda: against
 
 
@@ -27,13 +30,12 @@ def main():
     parser.add_argument("workloads", nargs="*", default=usual, help=f"any of {', '.join(WORKLOADS)}")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=8)
-    parser.add_argument("--lag", type=int, default=1, help="algorithm.max_policy_lag")
-    options = parser.parse_args()
+    options, options.flags = parser.parse_known_args()
 
     for name in options.workloads:
         label, theirs = yardstick(name, options)
         pairs = [
-            (measure(asyncrl_speed, name, options.seconds, options.lag), theirs())
+            (measure(asyncrl_speed, name, options.seconds, *options.flags), theirs())
             for _ in range(options.rounds)
         ]
         ratios, target = sorted(a / b for a, b in pairs), WORKLOADS[name].target

@@ -14,7 +14,10 @@ SLOW_MEAN_S = SLOW_MEDIAN_S * math.exp(0.5)
 
 @dataclass(frozen=True)
 class Workload:
-    """PPO with separate 64x64 tanh nets (a shared Nature CNN for Pong), 4 epochs, and no evaluation."""
+    """PPO with separate 64x64 tanh nets (a shared Nature CNN for Pong), 4 epochs, and no evaluation.
+
+    Or else DQN with 64x64 ReLU nets or SAC with 256x256, where `minibatch_size` is the size of a draw.
+    """
 
     env: str
     num_envs: int
@@ -24,6 +27,8 @@ class Workload:
     against: str | float = "sb3"
     """What it is compared with: "sb3", another workload, or a limit in steps a second."""
     target: float | None = None
+    algorithm: str = "ppo"
+    updates_per_step: float | None = None
 
 
 def waiting(num_envs, latency_s, target=None):
@@ -34,14 +39,16 @@ def waiting(num_envs, latency_s, target=None):
 
 
 WORKLOADS = {
-    "cartpole": Workload("CartPole-v1", 64, target=1.5),
-    "cheetah": Workload("HalfCheetah-v5", 32, target=1.5),
+    "cartpole": Workload("CartPole-v1", 64, target=2),
+    "cheetah": Workload("HalfCheetah-v5", 32, target=2),
+    "sac": Workload("HalfCheetah-v5", 1, minibatch_size=256, target=2, algorithm="sac", updates_per_step=1),
+    "dqn": Workload("CartPole-v1", 8, minibatch_size=64, target=2, algorithm="dqn", updates_per_step=0.25),
     "pong": Workload("ALE/Pong-v5", 64, 4096, 1024, {"repeat_action_probability": 0.0}),
     "flaky": Workload("FlakyCartPole-v1", 64, against="cartpole", target=0.8),
-    "slow": Workload("workloads:slow_cartpole", 32, against=32 / SLOW_MEAN_S, target=0.85),
+    "slow": Workload("workloads:slow_cartpole", 32, against=32 / SLOW_MEAN_S, target=0.9),
     "async256": waiting(256, 0.02, target=0.85),
     "async1024": waiting(1024, 0.02),
-    "async1024slow": waiting(1024, 0.1),
+    "async1024slow": waiting(1024, 0.1, target=0.9),
     "evaluated": Workload("CartPole-v1", 64, against="cartpole", target=0.9),
 }
 """`evaluated` is cartpole with the default evaluation and checkpoints switched on."""
