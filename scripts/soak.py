@@ -1,6 +1,7 @@
 """Train for a long time under every kind of fault, and check that memory and descriptors stay flat."""
 
 import argparse
+import asyncio
 import sys
 import tempfile
 from collections import Counter
@@ -13,8 +14,10 @@ import uvloop
 
 import asyncrl
 from asyncrl import Fault
+from asyncrl.leaks import LeakFinder
 
 RESTARTS_A_MINUTE = 100
+EVENT_HISTORY = 1024
 ALLOWED_GROWTH = 1.05
 FAULTS = [
     *(Fault(kind, "step", 2e-4) for kind in ("crash", "nan")),
@@ -59,6 +62,26 @@ async def soak(seconds, run_dir):
         return await trainer.wait(), samples, faults
 
 
+async def leaks(run_dir, rounds=8, batches=40):
+    """What keeps growing in the trainer's own process: the runners, the learner and all around them."""
+    config = asyncrl.Config(env="FlakyCartPole-v1", run_dir=run_dir, algorithm={"epochs": 1}, stop={"seconds": 1e9})
+    async with asyncrl.open_trainer(config) as trainer:
+        finder, seen = LeakFinder(), 0
+        async for event in trainer.events():
+            # The history of events is bounded, and has to be full before anything counts as growth.
+            seen += 1
+            if seen > EVENT_HISTORY and event.type == "progress":
+                break
+        for _ in range(rounds + 1):
+            version = trainer.policy.version
+            while trainer.policy.version < version + batches:
+                await asyncio.sleep(0.1)
+            await trainer.pause()
+            finder.mark()
+            await trainer.resume()
+        return finder.finish()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=10)
@@ -80,6 +103,10 @@ def main():
         print(f"{label}: {before:.0f} in the second fifth, {after:.0f} in the last")
     flat = all(after <= before * ALLOWED_GROWTH + 1 for before, after in zip(early, late, strict=True))
     passed = flat and summary.env_restarts >= RESTARTS_A_MINUTE * minutes and not psutil.Process().children()
+    with tempfile.TemporaryDirectory() as run_dir:
+        found = uvloop.run(leaks(run_dir))
+    print(*found or ["no line of the runners or the learner keeps allocating"], sep="\n")
+    passed = passed and not found
     print("passed" if passed else "FAILED")
     sys.exit(not passed)
 

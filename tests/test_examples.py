@@ -33,6 +33,14 @@ def test_the_python_in_the_docs_runs(page):
     assert result.stdout
 
 
+@pytest.mark.parametrize("name", ["two_cartpoles", "self_play", "memory"])
+def test_the_example_scripts_run(name):
+    path = ROOT / "scripts/examples" / f"{name}.py"
+    Path("example.py").write_text(SHORTEN + path.read_text().replace("games=500", "games=5"))
+    result = python("example.py")
+    assert (result.returncode, bool(result.stdout)) == (0, True), result.stderr
+
+
 def test_the_configs_and_flags_in_the_docs_are_valid():
     configs = []
     for page in PAGES:

@@ -56,7 +56,7 @@ class SAC(ReplayAlgorithm):
 
     @property
     def wants_every_core(self) -> bool:
-        return self.settings.batch_size * self.policy.parameter_count >= _MUCH_ARITHMETIC
+        return bool(self.settings.batch_size * self.policy.parameter_count >= _MUCH_ARITHMETIC)
 
     def state(self) -> Tensors:
         state = super().state() | {"target": self.target.weights}

@@ -29,7 +29,7 @@ from asyncrl.runners.casting import policy_seed
 from asyncrl.runners.collector import Delivery
 from asyncrl.seeding import Stream, derive_seed
 
-_POLICIES_REPORTED = 16
+_POLICIES_REPORTED = 8
 
 
 class LearnerState(Struct, frozen=True):

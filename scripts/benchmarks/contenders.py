@@ -8,6 +8,7 @@ from statistics import fmean
 
 WARM_UP_S = 2.0
 WARMUP_STEPS = 128
+CARTPOLE_TARGET = 475
 
 
 def measure(function, *args):
@@ -28,7 +29,11 @@ def asyncrl_config(name, run_dir, flags=()):
 
     workload = WORKLOADS[name]
     on_policy = {"batch_steps": workload.batch_steps, "minibatch_size": workload.minibatch_size, "epochs": 4}
-    replay = {"batch_size": workload.minibatch_size, "updates_per_step": workload.updates_per_step, "n_step": 1}
+    replay = {
+        "batch_size": workload.minibatch_size,
+        "updates_per_step": workload.updates_per_step,
+        "n_step": 1,
+    }
     algorithm = on_policy if workload.algorithm == "ppo" else replay | {"warmup_steps": WARMUP_STEPS}
     settings = {
         "env": workload.env,
