@@ -119,7 +119,7 @@ def is_running(pid):
 def start(*words, **options):
     """Start Python, with the tests' own modules importable."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tui")])}
     return subprocess.Popen([sys.executable, *map(str, words)], env=environment, **pipes | options)
 
 

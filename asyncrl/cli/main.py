@@ -40,6 +40,9 @@ def _dispatch(words: Sequence[str]) -> Any:
     if command in ("train", "check"):
         if {"-h", "--help"} & set(rest):
             _parser().parse_args([command, "--help"])
+        if command == "train" and "--monitor" in rest:
+            config = config_from([word for word in rest if word != "--monitor"])
+            return import_module("asyncrl.cli.train").train(config, monitor=True)
         config = config_from(rest)
         return getattr(import_module(f"asyncrl.cli.{command}"), command)(config)
     if command == "eval":
@@ -61,6 +64,9 @@ def _parser() -> argparse.ArgumentParser:
 
     train = add("train", "Train a policy, or continue a run.", _SETTINGS, "Flags override the config file.")
     train.add_argument("--config", metavar="FILE", help="A TOML file of settings.")
+    train.add_argument(
+        "--monitor", action="store_true", help="Watch in asyncrl-monitor. Closing it leaves the run going."
+    )
     document_settings(train)
     add(
         "check",

@@ -1,27 +1,37 @@
 """`asyncrl train`."""
 
 import os
+import shlex
 import signal
+import time
+from collections.abc import AsyncIterator
 
 import anyio
 
 from asyncrl.actors.supervisor import unwrapped_errors
 from asyncrl.actors.thread import WorkerThread
-from asyncrl.cli.console import ConsoleView
+from asyncrl.cli.console import ConsoleView, warn
 from asyncrl.config import Config
+from asyncrl.events import Event, Progress, RunStart
 from asyncrl.trainer import Trainer, open_trainer
+from asyncrl_tui.companion import Companion, has_terminal
 
 _SIGNAL_STATUS = 128
+_POLL_S = 0.1
 
 
-def train(config: Config) -> int:
+def train(config: Config, *, monitor: bool = False) -> int:
     """Return the exit status."""
-    return anyio.run(_Command(config).run, backend_options={"use_uvloop": True})
+    if monitor and not has_terminal():
+        warn("--monitor needs a terminal, so the run goes on without it")
+        monitor = False
+    return anyio.run(_Command(config, monitor).run, backend_options={"use_uvloop": True})
 
 
 class _Command:
-    def __init__(self, config: Config) -> None:
-        self._config = config
+    def __init__(self, config: Config, monitor: bool) -> None:
+        self._config, self._monitor = config, monitor
+        self._companion: Companion | None = None
         self._trainer: Trainer | None = None
         self._status = 0
 
@@ -36,19 +46,51 @@ class _Command:
 
     async def _train(self) -> None:
         async with open_trainer(self._config) as self._trainer:
+            events = await self._watch(self._trainer) if self._monitor else self._trainer.events()
             # In a thread, so that a terminal or pipe that stops reading does not stop the training.
             with ConsoleView(self._config.stop) as view, WorkerThread("console") as thread:
-                async for event in self._trainer.events():
+                async for event in events:
                     await thread.run(view.show, event)
+
+    async def _watch(self, trainer: Trainer) -> AsyncIterator[Event]:
+        """Show the monitor until it is closed or the run ends. Return the events for the console."""
+        events = trainer.events()
+        start = await anext(event async for event in events if isinstance(event, RunStart))
+        with Companion(start.run_dir) as self._companion:
+            async with anyio.create_task_group() as group:
+
+                async def until_the_end() -> None:
+                    async for _ in events:
+                        pass
+                    group.cancel_scope.cancel()
+
+                group.start_soon(until_the_end)
+                while self._companion.is_open:
+                    await anyio.sleep(_POLL_S)
+                group.cancel_scope.cancel()
+            print(f"To watch again: asyncrl-monitor {shlex.quote(start.run_dir)}")
+        return _catch_up(trainer, start)
 
     async def _handle_signals(self, starting: anyio.CancelScope) -> None:
         """The first signal saves and ends the run. A second exits at once: the hosts clear themselves up."""
         with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
             async for number in signals:
                 if self._status:
+                    if self._companion is not None:
+                        self._companion.close()
                     os._exit(_SIGNAL_STATUS + number)
                 self._status = _SIGNAL_STATUS + number
                 if self._trainer is None:
                     starting.cancel()
                 else:
                     self._trainer.stop("signal")
+
+
+async def _catch_up(trainer: Trainer, start: RunStart) -> AsyncIterator[Event]:
+    """The start, which a long run's history has dropped, and then all but the progress that is past."""
+    now = time.time()
+    yield start
+    async for event in trainer.events():
+        is_past = isinstance(event, Progress) and event.time < now and not event.final
+        if not (is_past or isinstance(event, RunStart)):
+            yield event

@@ -1,0 +1,3 @@
+from asyncrl_tui.cli import main
+
+main()

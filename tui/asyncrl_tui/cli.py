@@ -1,0 +1,78 @@
+"""The `asyncrl-monitor` command. Textual is imported only for a terminal, so that `--once` is quick."""
+
+import argparse
+import io
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from asyncrl.errors import ConfigError
+from asyncrl_tui.companion import has_terminal
+from asyncrl_tui.run.finding import find_runs
+from asyncrl_tui.run.folder import Run
+from asyncrl_tui.wording import one_line
+
+_BAD_INPUT, _INTERRUPTED = 2, 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message} (see `{self.prog} --help`)")
+
+
+def main() -> NoReturn:
+    try:
+        status = _monitor(sys.argv[1:])
+    except ConfigError as error:
+        print(f"asyncrl-monitor: error: {one_line(str(error), 1000)}", file=sys.stderr)
+        status = _BAD_INPUT
+    except KeyboardInterrupt:
+        status = _INTERRUPTED
+    sys.exit(status)
+
+
+def _monitor(words: Sequence[str]) -> int:
+    options = _parser().parse_args(words)
+    runs = find_runs(options.run_dir or Path("runs"))
+    if options.once or not has_terminal():
+        _print_report(runs[0])
+        return 0
+
+    from asyncrl_tui.app import Monitor
+
+    choices = runs if options.run_dir else runs[:1]
+    app = Monitor(choices, theme=options.theme, parent=options.parent)
+    app.run()
+    return app.return_code or 0
+
+
+def _print_report(path: Path) -> None:
+    from asyncrl_tui.report import report
+
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # as in `asyncrl-monitor | head`
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    print(report(Run(path).load()))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="asyncrl-monitor",
+        description="Watch a live, finished or killed run. Closing the monitor never touches the run.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "run_dir",
+        metavar="RUN_DIR",
+        nargs="?",
+        type=Path,
+        help="A run folder, or a folder of runs to pick from. Default: the newest run under ./runs.",
+    )
+    parser.add_argument(
+        "--once", action="store_true", help="Print a plain-text report and exit, as it does in a pipe."
+    )
+    parser.add_argument("--theme", choices=("dark", "light"), help="Default: by $COLORFGBG, or else dark.")
+    parser.add_argument("--parent", type=int, help=argparse.SUPPRESS)  # the trainer, not to be outlived
+    return parser

@@ -1,0 +1,182 @@
+"""Faults, restarts and warnings: the latest ones, their causes, and each sub-env's record."""
+
+import re
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from asyncrl_tui.run.records import Mishap
+from asyncrl_tui.wording import abridged, counted, one_line
+
+EVENT_TYPES = frozenset({"env_fault", "env_restart", "env_retired", "runner_restart", "warning", "note"})
+MOST_CAUSES = 300
+MOST_SLOTS = 65_536 + 1024
+
+SlotKey = tuple[bool, int]
+"""`in_evaluation` and `env_index`."""
+
+_KINDS = {"env_fault": "fault", "env_restart": "restart", "env_retired": "retired", "runner_restart": "runner"}
+_MESSAGES = {
+    "env_restart": "rebuilt with no fault of its own, as when its host goes down",
+    "env_retired": "it kept failing, so the run goes on without it",
+}
+_FIGURES = re.compile(r"0x[0-9a-f]+|[0-9a-f-]{12,}|\d+(?:\.\d+)?")
+
+
+@dataclass(eq=False)
+class Incident:
+    event: Mishap
+    kind: str
+    headline: str
+    counts_by_env: dict[int, int]
+    restarted: bool = False
+
+    @property
+    def what(self) -> str:
+        return f"{self.kind} in {one_line(self.event.phase, 12)}" if self.event.phase else self.kind
+
+    @property
+    def where(self) -> str:
+        return _where(self.counts_by_env, self.event)
+
+
+@dataclass(eq=False)
+class Cause:
+    """Incidents that differ only in their sub-env and in the figures of their message."""
+
+    latest: Incident
+    first_time: float
+    count: int = 0
+    restarts: int = 0
+    counts_by_env: Counter[int] = field(default_factory=Counter)
+
+    @property
+    def where(self) -> str:
+        return _where(self.counts_by_env, self.latest.event)
+
+
+@dataclass
+class SlotRecord:
+    worker_index: int | None = None
+    state: str = "ok"
+    restarts: int = 0
+    timeouts: int = 0
+    last_fault: Incident | None = None
+    cause: Cause | None = None
+    restarts_due: int = 0
+    """Faults that no restart has yet been put down to."""
+
+
+class Incidents:
+    def __init__(self) -> None:
+        self.recent: deque[Incident] = deque(maxlen=100)
+        """Oldest first. Notes are here too, and nowhere else."""
+        self.slots: dict[SlotKey, SlotRecord] = {}
+        self.in_training: Counter[str] = Counter()
+        self.in_evaluation: Counter[str] = Counter()
+        """Each counts faults, timeouts, restarts and warnings."""
+        self.total = 0
+        self._causes: dict[tuple[object, ...], Cause] = {}
+
+    @property
+    def causes(self) -> list[Cause]:
+        """The most recent first."""
+        return list(reversed(self._causes.values()))
+
+    def add(self, event: Mishap) -> None:
+        incident = _incident(event)
+        totals = self.in_evaluation if event.in_evaluation else self.in_training
+        match event.type:
+            case "note":
+                self.recent.append(incident)
+            case "env_fault":
+                totals["faults"] += event.count
+                totals["timeouts"] += event.count * (event.kind == "timeout")
+                self._blame(incident, self._file(incident))
+            case "env_restart":
+                totals["restarts"] += event.count
+                self._explain(incident)
+            case _:
+                totals["warnings"] += event.type == "warning"
+                self._file(incident)
+                for index in incident.counts_by_env if event.type == "env_retired" else ():
+                    self._slot(event, index).state = "retired"
+
+    def relaunch(self) -> None:
+        """Every sub-env is built anew."""
+        for slot in self.slots.values():
+            slot.state, slot.restarts_due = "ok", 0
+
+    def _file(self, incident: Incident) -> Cause:
+        event = incident.event
+        key = (incident.kind, event.phase[:12], event.in_evaluation, _without_figures(incident.headline))
+        cause = self._causes[key] = self._causes.pop(key, None) or Cause(incident, event.time)
+        cause.latest = incident
+        cause.count += event.count
+        if len(cause.counts_by_env) < MOST_SLOTS:
+            cause.counts_by_env.update(incident.counts_by_env)
+        if len(self._causes) > MOST_CAUSES:
+            del self._causes[next(iter(self._causes))]
+        self.recent.append(incident)
+        self.total += event.count
+        return cause
+
+    def _blame(self, fault: Incident, cause: Cause) -> None:
+        for index, count in fault.counts_by_env.items():
+            slot = self._slot(fault.event, index)
+            slot.state, slot.last_fault, slot.cause = "down", fault, cause
+            slot.restarts_due += count
+            slot.timeouts += count * (fault.kind == "timeout")
+
+    def _explain(self, restart: Incident) -> None:
+        """A restart belongs to its sub-env's last fault. Without one, it is an incident by itself."""
+        for index, count in list(restart.counts_by_env.items()):
+            slot = self._slot(restart.event, index)
+            slot.state = "ok"
+            slot.restarts += count
+            if slot.restarts_due and slot.cause and slot.last_fault:
+                slot.restarts_due = max(0, slot.restarts_due - count)
+                slot.cause.restarts += count
+                slot.last_fault.restarted = True
+                restart.event.count -= restart.counts_by_env.pop(index)
+        if restart.event.count > 0:
+            self._file(restart).restarts += restart.event.count
+
+    def _slot(self, event: Mishap, index: int) -> SlotRecord:
+        key = event.in_evaluation, index
+        slot = self.slots.get(key) or SlotRecord()
+        if len(self.slots) < MOST_SLOTS:
+            self.slots[key] = slot
+        if index == event.env_index:
+            slot.worker_index = event.worker_index
+        return slot
+
+
+def _incident(event: Mishap) -> Incident:
+    event.message = abridged(event.message, 4000) or _MESSAGES.get(event.type, "")
+    event.traceback, event.output = abridged(event.traceback, 16_000), abridged(event.output, 8000)
+    if event.counts_by_env:
+        merged = event.counts_by_env.items()
+        counts = {int(index): count for index, count in merged if index.isdecimal() and len(index) < 10}
+    else:
+        counts = {} if event.env_index is None else {event.env_index: event.count}
+    kind = _one_line(event.kind)[:12] or _KINDS.get(event.type, event.type)
+    return Incident(event, kind, _one_line(event.message), counts)
+
+
+def _where(counts_by_env: dict[int, int], event: Mishap) -> str:
+    noun = "eval env" if event.in_evaluation else "env"
+    if len(counts_by_env) > 1:
+        return counted(len(counts_by_env), noun)
+    if counts_by_env:
+        return f"{noun} {next(iter(counts_by_env))}"
+    return "" if event.worker_index is None else f"runner {event.worker_index}"
+
+
+# A long log repeats a few messages many times.
+_one_line = lru_cache(256)(one_line)
+
+
+@lru_cache(256)
+def _without_figures(headline: str) -> str:
+    return _FIGURES.sub("#", headline)
