@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from asyncrl_tui.run.bottleneck import find_bottleneck
 from asyncrl_tui.run.folder import Run
 from asyncrl_tui.run.records import Evaluation
-from asyncrl_tui.run.slots import HEALTHY, STATES, describe_state, last_error
+from asyncrl_tui.run.slots import HEALTHY, STATES, name_of, trouble
 from asyncrl_tui.wording import clock, counted, duration, joined, number, one_line, percent, whole
 
 _SHOWN = 8
@@ -35,7 +35,10 @@ def _figures(run: Run) -> Iterator[tuple[str, str]]:
     yield "env steps", _listed([whole(totals.env_steps), share and f"{percent(share)} done"])
     yield "updates", whole(totals.updates)
     yield "speed", "" if run.steps_per_s is None else f"{whole(run.steps_per_s)} steps/s"
-    yield "time", _listed([duration(totals.seconds), run.seconds_left and f"{duration(run.seconds_left)} left"])
+    yield (
+        "time",
+        _listed([duration(totals.seconds), run.seconds_left and f"{duration(run.seconds_left)} left"]),
+    )
     yield "launches", str(history.launches) * (history.launches > 1)
     yield "episode return", number(totals.episode_return)
     for policy, series in list(history.scalars.under("return/").items())[: 2 * _SHOWN]:
@@ -55,9 +58,9 @@ def _figures(run: Run) -> Iterator[tuple[str, str]]:
 def _incidents(run: Run) -> Iterator[str]:
     causes = run.history.incidents.causes
     for cause in causes[:_SHOWN]:
-        latest = cause.latest
-        facts = [latest.what, cause.where, counted(cause.count, "time")]
-        yield f"{clock(latest.event.time)}  {_listed([*facts, cause.restarts and counted(cause.restarts, 'restart')])}"
+        latest, restarts = cause.latest, cause.restarts and counted(cause.restarts, "restart")
+        facts = latest.what, cause.where, counted(cause.count, "time"), restarts
+        yield f"{clock(latest.event.time)}  {_listed(facts)}"
         yield f"  {latest.headline}"
     if len(causes) > _SHOWN:
         yield f"and {len(causes) - _SHOWN} more"
@@ -68,9 +71,8 @@ def _slots(run: Run) -> Iterator[str]:
     slots = [slot for slot in run.slots if slot.restarts or slot.last_error or slot.state not in fine]
     slots.sort(key=lambda slot: (slot.state != "stuck", slot.state in fine, -slot.restarts))
     for slot in slots[:_SHOWN]:
-        facts = describe_state(slot), counted(slot.restarts, "restart"), counted(slot.timeouts, "timeout")
-        name = f"{'eval ' * slot.in_evaluation}env {slot.env_index}"
-        yield f"{name:<12} {_listed(facts)}  {one_line(last_error(slot), 60)}"
+        facts = slot.state, counted(slot.restarts, "restart"), counted(slot.timeouts, "timeout")
+        yield f"{name_of(slot):<12} {_listed(facts)}  {one_line(trouble(slot), 60)}"
     if len(slots) > _SHOWN:
         yield f"and {len(slots) - _SHOWN} more"
 

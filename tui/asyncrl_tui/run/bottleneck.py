@@ -46,7 +46,9 @@ def find_bottleneck(run: Run) -> Bottleneck | None:
     if acting >= _BUSY:
         more = f"more {_now(run, 'runners.num_env_runners')}"
         advice = more if in_processes else f'runners.placement = "process", with {more}'
-        return Bottleneck("acting", "acting", f"Choosing actions takes {percent(acting)} of the time.", advice)
+        return Bottleneck(
+            "acting", "acting", f"Choosing actions takes {percent(acting)} of the time.", advice
+        )
     return _envs(run, idle=1 - learning)
 
 
@@ -90,7 +92,9 @@ def _envs(run: Run, idle: float) -> Bottleneck:
     advice = f"more {_now(run, 'runners.num_envs')}"
     if (step_s or 0) >= _SLOW_STEP_S and run.setting("runners.envs_per_host") not in (None, 1):
         advice += f", or fewer {_now(run, 'runners.envs_per_host')}"
-    evidence += f"; a step takes {latency(step_s)}." if step_s else "."
+    evidence = (
+        f"A step takes {latency(step_s)}; the learner waits {percent(idle)}." if step_s else f"{evidence}."
+    )
     return Bottleneck("envs", "the envs", evidence, advice)
 
 

@@ -60,8 +60,10 @@ class Run:
         lives = process_lives(self.history.start)
         if lives is False and self.read_log():  # it may have ended in good order since the last look
             lives = process_lives(self.history.start)
-        for document in (self._status, self._summary, *self._configs):
-            document.refresh()
+        self._status.refresh()
+        self._summary.refresh()
+        for config in self._configs:
+            config.refresh()
         self.now = time.time()
         self.setup = self._setup()
         self.pace = measure_pace(self.history.recent)
@@ -80,7 +82,7 @@ class Run:
         records = self.history.start, self._status.value, self.end and self.end.summary
         version = max((record.format_version for record in records if record), default=0)
         if version > FORMAT_VERSION:
-            return f"This run is in format {version}, newer than {FORMAT_VERSION}: upgrade asyncrl to see it all."
+            return f"This run is in format {version}, which needs a newer asyncrl: parts may be missing."
         return self._tail.problem
 
     @property
@@ -136,8 +138,8 @@ class Run:
             logged = self.history.scalars.get("steps_per_s")
             recent = _first(self.pace.steps_per_s, logged.latest if logged else None)
             return recent if self.state.name == "live" else 0.0
-        totals = self.totals
-        return totals.env_steps / totals.seconds if totals.env_steps and (totals.seconds or 0) > 1e-3 else None
+        steps, seconds = self.totals.env_steps, self.totals.seconds
+        return steps / seconds if steps and seconds and seconds > 1e-3 else None
 
     @property
     def share_done(self) -> float | None:
@@ -185,7 +187,9 @@ class Run:
         self._tail = Tail(path / LOG_FILE, self._last_bytes)
         self._status = Document(path / STATUS_FILE, Status)
         self._summary = Document(path / SUMMARY_FILE, Summary)
-        self._configs = [Document(path / f"{name}.toml", Settings, parse_toml) for name in ("resolved", "config")]
+        self._configs = [
+            Document(path / f"{name}.toml", Settings, parse_toml) for name in ("resolved", "config")
+        ]
         self._has_caught_up, self._grew_at = False, 0.0
 
     @property

@@ -86,7 +86,7 @@ class History:
         if result.status != "complete" or result.return_mean is None:
             return
         self._scores.append(event)
-        record = self.best and self.best.return_mean
+        record = self.best.return_mean if self.best else None
         if result.best or record is None or result.return_mean > record:
             self.best = result
 

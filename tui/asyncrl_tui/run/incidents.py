@@ -15,11 +15,17 @@ MOST_SLOTS = 65_536 + 1024
 SlotKey = tuple[bool, int]
 """`in_evaluation` and `env_index`."""
 
-_KINDS = {"env_fault": "fault", "env_restart": "restart", "env_retired": "retired", "runner_restart": "runner"}
+_KINDS = {
+    "env_fault": "fault",
+    "env_restart": "restart",
+    "env_retired": "retired",
+    "runner_restart": "runner",
+}
 _MESSAGES = {
-    "env_restart": "rebuilt with no fault of its own, as when its host goes down",
+    "env_restart": "rebuilt, with no fault of its own in the log",
     "env_retired": "it kept failing, so the run goes on without it",
 }
+_REBUILD_S = 60.0
 _FIGURES = re.compile(r"0x[0-9a-f]+|[0-9a-f-]{12,}|\d+(?:\.\d+)?")
 
 
@@ -32,8 +38,12 @@ class Incident:
     restarted: bool = False
 
     @property
+    def phase(self) -> str:
+        return one_line(self.event.phase, 12)
+
+    @property
     def what(self) -> str:
-        return f"{self.kind} in {one_line(self.event.phase, 12)}" if self.event.phase else self.kind
+        return f"{self.kind} in {self.phase}" if self.phase else self.kind
 
     @property
     def where(self) -> str:
@@ -76,6 +86,7 @@ class Incidents:
         self.in_evaluation: Counter[str] = Counter()
         """Each counts faults, timeouts, restarts and warnings."""
         self.total = 0
+        self._took_host_down: Cause | None = None
         self._causes: dict[tuple[object, ...], Cause] = {}
 
     @property
@@ -110,7 +121,8 @@ class Incidents:
     def _file(self, incident: Incident) -> Cause:
         event = incident.event
         key = (incident.kind, event.phase[:12], event.in_evaluation, _without_figures(incident.headline))
-        cause = self._causes[key] = self._causes.pop(key, None) or Cause(incident, event.time)
+        cause = self._causes.pop(key, None)
+        cause = self._causes[key] = cause or Cause(incident, event.time)
         cause.latest = incident
         cause.count += event.count
         if len(cause.counts_by_env) < MOST_SLOTS:
@@ -122,6 +134,8 @@ class Incidents:
         return cause
 
     def _blame(self, fault: Incident, cause: Cause) -> None:
+        if fault.kind in ("crash", "timeout"):
+            self._took_host_down = cause
         for index, count in fault.counts_by_env.items():
             slot = self._slot(fault.event, index)
             slot.state, slot.last_fault, slot.cause = "down", fault, cause
@@ -129,7 +143,7 @@ class Incidents:
             slot.timeouts += count * (fault.kind == "timeout")
 
     def _explain(self, restart: Incident) -> None:
-        """A restart belongs to its sub-env's last fault. Without one, it is an incident by itself."""
+        """A restart belongs to its sub-env's last fault, or else to one that has just taken a host down."""
         for index, count in list(restart.counts_by_env.items()):
             slot = self._slot(restart.event, index)
             slot.state = "ok"
@@ -140,7 +154,10 @@ class Incidents:
                 slot.last_fault.restarted = True
                 restart.event.count -= restart.counts_by_env.pop(index)
         if restart.event.count > 0:
-            self._file(restart).restarts += restart.event.count
+            cause = self._took_host_down
+            if cause is None or restart.event.time - cause.latest.event.time > _REBUILD_S:
+                cause = self._file(restart)
+            cause.restarts += restart.event.count
 
     def _slot(self, event: Mishap, index: int) -> SlotRecord:
         key = event.in_evaluation, index

@@ -89,22 +89,30 @@ class Scalars(dict[str, Series]):
         super().__init__()
         self.not_finite: set[str] = set()
         """The names whose newest value was null, NaN or Inf."""
+        self.metrics: set[str] = set()
+        """The names that came from `metrics`: the algorithm's and the user's."""
 
     def record(
         self, rows: Sequence[Fields], steps: Sequence[float], seconds: Sequence[float], prefix: str = ""
     ) -> None:
         """Rows are taken a column at a time, which leaves the loops over a day's values to C."""
-        for name, values in _columns(rows, prefix):
+        for path, values in _columns(rows):
+            is_metric = path[0] == "metrics" and len(path) > 1
+            name = one_line(prefix + "/".join(path[is_metric:]), 120)
             usable = None if all_numbers(values) else list(map(is_number, values))
             if name not in self:
                 if len(self) >= MOST_SERIES or (usable and not any(usable)):
                     continue
                 self[name] = Series()
+                self.metrics.update([name] * is_metric)
             if usable is None:
                 self[name].extend(steps, seconds, values)
             elif any(usable):
                 self[name].extend(*(list(compress(column, usable)) for column in (steps, seconds, values)))
-            (self.not_finite.discard if is_number(values[-1]) else self.not_finite.add)(name)
+            if values[-1] is None:
+                self.not_finite.add(name)
+            else:
+                self.not_finite.discard(name)
 
     def under(self, prefix: str) -> dict[str, Series]:
         return {name.removeprefix(prefix): self[name] for name in self if name.startswith(prefix)}
@@ -118,13 +126,13 @@ def all_numbers(values: Sequence[Any]) -> bool:
     return set(map(type, values)) <= _NUMBERS and min(values) >= -LARGEST and max(values) <= LARGEST
 
 
-def _columns(rows: Sequence[Fields], prefix: str, depth: int = 0) -> Iterator[tuple[str, list[Any]]]:
+def _columns(rows: Sequence[Fields], *path: str) -> Iterator[tuple[tuple[str, ...], list[Any]]]:
     for key in dict.fromkeys(chain.from_iterable(rows)):
-        if not depth and key in ("type", "time", "paused", "final"):
+        if not path and key in ("type", "time", "paused", "final"):
             continue
-        values = [row.get(key) for row in rows]
+        values = [row.get(key, "") for row in rows]
         if dict not in map(type, values):
-            yield one_line(prefix + key, 120), values
-        elif depth < _DEEPEST:
+            yield (*path, key), values
+        elif len(path) < _DEEPEST:
             tables = [value if isinstance(value, dict) else {} for value in values]
-            yield from _columns(tables, prefix if key == "metrics" else f"{prefix}{key}/", depth + 1)
+            yield from _columns(tables, *path, key)

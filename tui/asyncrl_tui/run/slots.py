@@ -21,11 +21,19 @@ def key_of(slot: Slot) -> SlotKey:
     return slot.in_evaluation, slot.env_index
 
 
-def describe_state(slot: Slot) -> str:
-    """Such as "stuck 12s of 1m 00s"."""
-    if slot.state != "stuck":
-        return slot.state
-    return f"stuck {duration(slot.busy_s)}" + (f" of {duration(slot.deadline_s)}" if slot.deadline_s else "")
+def describe_call(slot: Slot) -> str:
+    """The call that a stuck sub-env is in."""
+    deadline = f"; its deadline is {duration(slot.deadline_s)}" if slot.deadline_s else ""
+    return f"in {one_line(slot.phase or 'a call', 12)} for {duration(slot.busy_s)}{deadline}"
+
+
+def name_of(slot: Slot) -> str:
+    return f"{'eval ' * slot.in_evaluation}env {slot.env_index}"
+
+
+def trouble(slot: Slot) -> str:
+    """What it is stuck in, or else its last error."""
+    return describe_call(slot) if slot.state == "stuck" else one_line(slot.last_error or "")
 
 
 class Slots:
@@ -73,7 +81,3 @@ def _add_record(slot: Slot, record: SlotRecord, now: float | None) -> None:
         slot.last_error = slot.last_error or fault.headline
         if slot.state == "ok" and now is not None and now - fault.event.time < _RECOVERED_S:
             slot.state = "recovered"
-
-
-def last_error(slot: Slot) -> str:
-    return one_line(slot.last_error or "")

@@ -1,0 +1,129 @@
+"""Regenerates docs/images/monitor.png from a real run with faults. It needs the DejaVu fonts."""
+
+import asyncio
+import subprocess
+import sys
+import tempfile
+import time
+from functools import cache
+from pathlib import Path
+
+import gymnasium
+from PIL import Image, ImageDraw, ImageFont
+from rich.cells import cell_len
+
+import asyncrl
+from asyncrl_tui.app import Monitor
+
+IMAGE = Path(__file__).parent.parent / "docs" / "images" / "monitor.png"
+SIZE = 140, 40
+CELL_WIDTH, CELL_HEIGHT, FONT_SIZE, MARGIN = 12, 24, 20, 16
+BRAILLE_DOTS = (0, 0), (0, 1), (0, 2), (1, 0), (1, 1), (1, 2), (0, 3), (1, 3)
+
+CONFIG = """
+env = "simulator:CartPole"
+run_dir = "runs/cartpole"
+device = "cpu"
+algorithm = { batch_steps = 1024, learning_rate = 3e-4 }
+runners = { num_envs = 32, envs_per_host = 1 }
+faults = { step_timeout_s = 12 }
+evaluation = { interval_steps = 4000, duration = 4 }
+stop = { env_steps = 120_000 }
+"""
+STEPS_SHOWN = 70_000
+
+
+class Slow(gymnasium.Wrapper):
+    def step(self, action):
+        time.sleep(0.015)
+        return self.env.step(action)
+
+
+def simulator(context):
+    """A slow CartPole that now and then raises, hangs or dies."""
+    env = gymnasium.make("CartPole-v1")
+    if context.in_evaluation:
+        return env
+    faults = (
+        asyncrl.Fault("crash", probability=8e-5),
+        asyncrl.Fault("segfault", at_call=900, slots=[21], lives=1),
+        asyncrl.Fault("stall", at_call=500, slots=[5], lives=1),
+        asyncrl.Fault("stall", at_call=2100, slots=[11, 26], lives=1),
+    )
+    return asyncrl.inject_faults(Slow(env), *faults, context=context)
+
+
+@cache
+def font(bold):
+    return ImageFont.truetype(f"DejaVuSansMono{'-Bold' if bold else ''}.ttf", FONT_SIZE)
+
+
+def photograph(app):
+    """Each character goes in its own cell, as in a terminal. An SVG would depend on its viewer's fonts."""
+    width, height = app.size
+    size = width * CELL_WIDTH + 2 * MARGIN, height * CELL_HEIGHT + 2 * MARGIN
+    image = Image.new("RGB", size, app.current_theme.background)
+    pen = ImageDraw.Draw(image)
+    with app._context():
+        rows = app.screen._compositor.render_strips()
+    for row, strip in enumerate(rows):
+        x, y = MARGIN, MARGIN + row * CELL_HEIGHT
+        for text, style, _ in strip:
+            ink = (
+                tuple(style.color.get_truecolor()) if style and style.color else app.current_theme.foreground
+            )
+            ground = (
+                tuple(style.bgcolor.get_truecolor())
+                if style and style.bgcolor
+                else app.current_theme.background
+            )
+            if style and style.reverse:
+                ink, ground = ground, ink
+            if text:
+                pen.rectangle((x, y, x + cell_len(text) * CELL_WIDTH, y + CELL_HEIGHT), ground)
+            for character in text:
+                draw_character(pen, x, y, character, ink, bool(style and style.bold))
+                x += cell_len(character) * CELL_WIDTH
+    return image
+
+
+def draw_character(pen, x, y, character, ink, bold):
+    if not "\u2800" <= character <= "\u28ff":
+        pen.text((x, y), character, ink, font(bold))
+        return
+    for bit, (column, row) in enumerate(BRAILLE_DOTS):  # the font has no Braille
+        if ord(character) >> bit & 1:
+            pen.circle((x + (column + 0.5) * CELL_WIDTH / 2, y + (row + 0.5) * CELL_HEIGHT / 4), 2, ink)
+
+
+async def watch(run_dir, trainer):
+    while not (run_dir / "events.jsonl").exists():
+        assert trainer.poll() is None, "the run did not start"
+        await asyncio.sleep(0.1)
+    app = Monitor([run_dir], theme="dark")
+    async with app.run_test(size=SIZE) as pilot:
+        run = app.screen.run
+        while (run.totals.env_steps or 0) < STEPS_SHOWN or not any(s.busy_s > 3 for s in run.slots):
+            assert trainer.poll() is None, "the run ended before an env was stuck"
+            await pilot.pause(0.2)
+        await pilot.pause()
+        photograph(app).save(IMAGE, optimize=True)
+
+
+def main():
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "run.toml").write_text(CONFIG)
+        (folder / "screenshot.py").write_text(Path(__file__).read_text())
+        (folder / "simulator.py").write_text("from screenshot import simulator as CartPole\n")
+        command = [sys.executable, "-m", "asyncrl", "train", "--config", "run.toml"]
+        with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL) as trainer:
+            try:
+                asyncio.run(watch(folder / "runs" / "cartpole", trainer))
+            finally:
+                trainer.terminate()
+    print(f"Wrote {IMAGE}")
+
+
+if __name__ == "__main__":
+    main()

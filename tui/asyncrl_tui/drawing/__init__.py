@@ -1,0 +1,1 @@
+"""Pictures of a run, as lines of styled text. No markup is parsed, so text from an env stays text."""

@@ -1,0 +1,1 @@
+"""The whole-window screens, and the dialogs over them."""

@@ -1,0 +1,1 @@
+"""The widgets that put pictures on the screen."""
