@@ -82,7 +82,7 @@ def open_monitor(run_dir):
             os.close(slave)
 
 
-def first(events, kind, **fields):
+def first(events, kind, /, **fields):
     return next(event for event in events if event["type"] == kind and fields.items() <= event.items())
 
 

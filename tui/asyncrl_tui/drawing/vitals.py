@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from asyncrl_tui.drawing.ink import Line, Picture, fit
 from asyncrl_tui.run.folder import Run
-from asyncrl_tui.wording import compact, counted, duration, number, whole
+from asyncrl_tui.wording import compact, duration, number, whole
 
 _CARD_WIDTH, _CARD_HEIGHT = 16, 4
 
@@ -43,44 +43,37 @@ def _card(tile: _Tile, width: int) -> list[Line]:
 
 
 def _tiles(run: Run) -> list[_Tile]:
-    history, totals, speed = run.history, run.totals, run.steps_per_s
-    episodes, in_evaluation = history.progress.episodes, history.incidents.in_evaluation
-    scores = history.scalars.get("eval/return_mean")
-    elapsed, lost = duration(totals.seconds), history.progress.fault_rate
-    time = _Tile("time", elapsed)
-    if run.seconds_left is not None:
-        time = _Tile("time left", duration(run.seconds_left), f"after {elapsed}")
+    history, totals, speed, left_s = run.history, run.totals, run.steps_per_s, run.seconds_left
+    progress, scores = history.progress, history.scalars.get("eval/return_mean")
+    elapsed, stuck = duration(totals.seconds), sum(slot.state == "stuck" for slot in run.slots)
+    mean = f"mean {whole(run.mean_steps_per_s)}" if run.state.is_live else "mean"
 
-    def faults(name: str, count: int, style: str) -> _Tile:
-        note = f"+{in_evaluation[name]:,} in eval" if in_evaluation[name] else ""
-        return _Tile(name, whole(count), note, style if count else "")
+    def trouble(name: str, count: int, note: str, style: str) -> _Tile:
+        more = history.incidents.in_evaluation[name]
+        return _Tile(name, whole(count), note or (f"+{more:,} in eval" if more else ""), style * bool(count))
 
     return [
-        _Tile("steps", whole(totals.env_steps), counted(totals.updates, "update") if totals.updates else ""),
-        _Tile(
-            "steps/s",
-            whole(speed) if (speed or 0) >= 10 else number(speed),
-            "" if run.state.is_live else "mean",
-        ),
-        time,
-        _Tile(
-            "return",
-            number(totals.episode_return),
-            f"{compact(episodes)} episodes" if episodes else "",
-            "accent",
-        ),
+        _Tile("steps", whole(totals.env_steps), _some(totals.updates, "update")),
+        _Tile("steps/s", whole(speed) if (speed or 0) >= 10 else number(speed), mean),
+        _Tile("time", elapsed)
+        if left_s is None
+        else _Tile("time left", duration(left_s), f"after {elapsed}"),
+        _Tile("return", number(totals.episode_return), _some(progress.episodes, "episode"), "accent"),
         _Tile(
             "eval",
             number(scores.latest if scores else None),
-            counted(history.evaluation_count, "result"),
+            _some(history.evaluation_count, "result"),
             "second",
         ),
-        _Tile(
-            "faults",
-            whole(run.faults),
-            f"{lost:.1%} lost" if lost else "",
-            "bad" if run.faults else "",
+        trouble(
+            "faults", run.faults, f"{progress.fault_rate:.1%} lost" if progress.fault_rate else "", "bad"
         ),
-        faults("restarts", totals.env_restarts, "warn"),
-        faults("timeouts", run.timeouts, "warn"),
+        trouble("restarts", totals.env_restarts, "", "warn"),
+        trouble(
+            "timeouts", run.timeouts, f"{stuck:,} stuck now" if stuck and run.state.is_live else "", "warn"
+        ),
     ]
+
+
+def _some(count: int | None, noun: str) -> str:
+    return f"{compact(count)} {noun}{'s' * (count != 1)}" if count else ""

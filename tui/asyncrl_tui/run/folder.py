@@ -138,6 +138,10 @@ class Run:
             logged = self.history.scalars.get("steps_per_s")
             recent = _first(self.pace.steps_per_s, logged.latest if logged else None)
             return recent if self.state.name == "live" else 0.0
+        return self.mean_steps_per_s
+
+    @property
+    def mean_steps_per_s(self) -> float | None:
         steps, seconds = self.totals.env_steps, self.totals.seconds
         return steps / seconds if steps and seconds and seconds > 1e-3 else None
 

@@ -9,7 +9,7 @@ _KEYS = {
         "1-5 Tab": "switch view",
         "o": "open another run",
         "t": "dark or light theme",
-        "q": "quit, leaving the run",
+        "q": "quit; the run goes on",
     },
     "A live run": {
         "p": "pause or resume",
@@ -34,7 +34,7 @@ _STATES = {
     "retired": "given up on",
     "closed": "no longer in use",
 }
-_COLUMN = 35
+_COLUMN = 34
 
 
 def help_screen() -> Reader:

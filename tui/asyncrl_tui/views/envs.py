@@ -32,7 +32,7 @@ def _count(count: int) -> Span:
 
 
 def _trouble(slot: Slot) -> Span:
-    return trouble(slot), "warn" if slot.state == "stuck" else "muted"
+    return f" {trouble(slot)}", "warn" if slot.state == "stuck" else "muted"
 
 
 def _urgency(slot: Slot) -> tuple[int, float]:
@@ -52,7 +52,7 @@ _COLUMNS: list[Column[Slot]] = [
     Column("return", 7, lambda slot: (number(slot.episode_return), ""), attrgetter("episode_return"), ">"),
     Column("restarts", 8, lambda slot: _count(slot.restarts), attrgetter("restarts"), ">"),
     Column("timeouts", 8, lambda slot: _count(slot.timeouts), attrgetter("timeouts"), ">"),
-    Column("last error", 0, _trouble, attrgetter("last_error")),
+    Column(" last error", 0, _trouble, attrgetter("last_error")),
 ]
 
 
@@ -85,4 +85,4 @@ class Envs(Listing):
     def _draw_details(self, width: int, height: int) -> Picture:
         """A narrow table has little room for the error."""
         slot = self.table.chosen
-        return Picture([[(f"{name_of(slot)}  ", "bold"), _trouble(slot)]] if slot and trouble(slot) else [])
+        return Picture([[(f"{name_of(slot)} ", "bold"), _trouble(slot)]] if slot and trouble(slot) else [])

@@ -32,7 +32,7 @@ _COLUMNS: list[Column[Cause]] = [
     Column("phase", 6, lambda cause: (cause.latest.phase, ""), attrgetter("latest.phase"), needs_width=110),
     Column("count", 7, lambda cause: (whole(cause.count), "bold"), attrgetter("count"), ">"),
     Column("restarts", 8, lambda cause: (whole(cause.restarts), ""), attrgetter("restarts"), ">"),
-    Column("where", 12, lambda cause: (cause.where, ""), lambda cause: len(cause.counts_by_env)),
+    Column(" where", 13, lambda cause: (f" {cause.where}", ""), lambda cause: len(cause.counts_by_env)),
     Column("cause", 0, lambda cause: (cause.latest.headline, ""), attrgetter("latest.headline")),
 ]
 

@@ -1,0 +1,122 @@
+import copy
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from rich.cells import cell_len
+
+from asyncrl_tui.drawing.accounts import account, latest_incidents
+from asyncrl_tui.drawing.charts import evaluation_chart, speed_chart, training_chart
+from asyncrl_tui.drawing.header import header
+from asyncrl_tui.drawing.health import health_map
+from asyncrl_tui.drawing.ink import fit
+from asyncrl_tui.drawing.machine import machine
+from asyncrl_tui.drawing.marks import SLOT
+from asyncrl_tui.drawing.pipeline import pipeline
+from asyncrl_tui.drawing.plot import Trace, plot, smoothed
+from asyncrl_tui.drawing.scales import value_scale
+from asyncrl_tui.drawing.vitals import vitals
+from asyncrl_tui.report import report
+from asyncrl_tui.run.folder import Run
+from asyncrl_tui.run.series import Point
+from tests.tui.logs import NASTY, end, evaluation, fault, progress, restart, start, write, write_status
+
+DRAWINGS = (
+    header,
+    vitals,
+    training_chart,
+    evaluation_chart,
+    speed_chart,
+    pipeline,
+    machine,
+    latest_incidents,
+    health_map,
+)
+ODD_VALUES = (
+    None,
+    True,
+    -1,
+    0,
+    1e-320,
+    1e99,
+    -1e308,
+    10**400,
+    float("nan"),
+    "",
+    NASTY[:60],
+    [],
+    [{}],
+    {"": {}},
+)
+
+
+def text_of(lines):
+    return ["".join(text for text, _ in line) for line in lines]
+
+
+def points_of(values):
+    return [Point(x, value, value, value) for x, value in enumerate(values)]
+
+
+def test_a_chart_keeps_a_spike_and_marks_the_newest_point():
+    values = [0] * 500
+    values[250] = 100
+    rows = text_of(plot([Trace(points_of(values), "accent")], 40, 8))
+    (peak,) = (row for row in rows if row.startswith("100 ┤"))
+    assert any("\u2800" < character <= "\u28ff" for character in peak)
+    assert rows[-2].endswith("●")
+
+
+def test_smoothing_is_unbiased_at_the_start():
+    assert [point.mean for point in smoothed(points_of([6, 0]), 0.5)] == [6, 2]
+
+
+@given(st.floats(-1e100, 1e100), st.floats(-1e100, 1e100), st.integers(2, 60))
+def test_a_scale_covers_its_values_with_distinct_labels(a, b, rows):
+    scale = value_scale(min(a, b), max(a, b), rows)
+    slack = (scale.high - scale.low) * 1e-6
+    assert scale.low - slack <= min(a, b) <= max(a, b) <= scale.high + slack
+    assert len(set(scale.ticks.values())) == len(scale.ticks) > 0
+
+
+@pytest.mark.parametrize(("width", "height"), [(76, 6), (196, 12)])
+def test_one_stuck_env_in_1024_shows_on_the_map(width, height):
+    path = write(start(), progress(1))
+    write_status(1024, env777={"state": "stuck"})
+    legend, *rows = text_of(health_map(Run(path).load(), width, height).lines)
+    assert "1,023 ok" in legend
+    assert len(rows) < height and max(map(len, rows)) <= width
+    assert "".join(rows).count("▲") == 1
+
+
+def test_no_two_states_share_a_symbol():
+    assert len({symbol for symbol, _ in SLOT.values()}) == len(SLOT)
+
+
+def test_returns_are_shown_by_policy():
+    metrics = {"return/hider": 3.0, "return/seeker": -3.0} | {f"p{i}/loss": 1.0 for i in range(300)}
+    run = Run(write(*(progress(second, metrics=metrics) for second in (1, 2)))).load()
+    assert text_of(training_chart(run, 36, 7).lines)[0] == "A hider 3  B seeker -3"
+
+
+@settings(max_examples=100, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.randoms(use_true_random=True))
+def test_any_value_in_any_field_is_drawn_cleanly(dice):
+    def spoil(fields):
+        for key, value in fields.items():
+            if key != "type" and dice.random() < 0.15:
+                fields[key] = copy.deepcopy(dice.choice(ODD_VALUES))
+            elif isinstance(value, dict):
+                spoil(value)
+        return fields
+
+    events = [start(), progress(1), fault(), restart(), evaluation(1, 2.0), progress(2), evaluation(2, 3.0)]
+    shutil.rmtree("run", ignore_errors=True)
+    run = Run(write(*map(spoil, events + [end(error="failed")] * dice.randrange(2)))).load()
+    width, height = dice.randrange(1, 200), dice.randrange(1, 30)
+    lines = [line for draw in DRAWINGS for line in draw(run, width, height).lines]
+    lines += [line for incident in run.history.incidents.recent for line in account(incident, width)]
+    for row in text_of(fit(line, width) for line in lines):
+        assert row.isprintable() and cell_len(row) == width
+    assert report(run).replace("\n", "").isprintable()
