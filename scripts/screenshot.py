@@ -26,11 +26,11 @@ run_dir = "runs/cartpole"
 device = "cpu"
 algorithm = { batch_steps = 1024, learning_rate = 3e-4 }
 runners = { num_envs = 32, envs_per_host = 1 }
-faults = { step_timeout_s = 12 }
-evaluation = { interval_steps = 4000, duration = 4 }
-stop = { env_steps = 120_000 }
+faults = { step_timeout_s = 10 }
+evaluation = { interval_steps = 2000, duration = 4 }
+stop = { env_steps = 60_000 }
 """
-STEPS_SHOWN = 70_000
+STEPS_SHOWN = 34_000
 
 
 class Slow(gymnasium.Wrapper):
@@ -45,10 +45,10 @@ def simulator(context):
     if context.in_evaluation:
         return env
     faults = (
-        asyncrl.Fault("crash", probability=8e-5),
-        asyncrl.Fault("segfault", at_call=900, slots=[21], lives=1),
-        asyncrl.Fault("stall", at_call=500, slots=[5], lives=1),
-        asyncrl.Fault("stall", at_call=2100, slots=[11, 26], lives=1),
+        asyncrl.Fault("crash", probability=1.5e-4),
+        asyncrl.Fault("segfault", at_call=700, slots=[21], lives=1),
+        asyncrl.Fault("stall", at_call=200, slots=[5], lives=1),
+        asyncrl.Fault("stall", at_call=950, slots=[11, 26, 30], lives=1),
     )
     return asyncrl.inject_faults(Slow(env), *faults, context=context)
 

@@ -68,7 +68,7 @@ class _Command:
                 while self._companion.is_open:
                     await anyio.sleep(_POLL_S)
                 group.cancel_scope.cancel()
-            print(f"To watch again: asyncrl-monitor {shlex.quote(start.run_dir)}")
+        print(f"To watch again: asyncrl-monitor {shlex.quote(start.run_dir)}")
         return _catch_up(trainer, start)
 
     async def _handle_signals(self, starting: anyio.CancelScope) -> None:

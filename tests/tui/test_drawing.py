@@ -1,4 +1,5 @@
 import copy
+import json
 import shutil
 
 import pytest
@@ -63,8 +64,8 @@ def test_a_chart_keeps_a_spike_and_marks_the_newest_point():
     values = [0] * 500
     values[250] = 100
     rows = text_of(plot([Trace(points_of(values), "accent")], 40, 8))
-    (peak,) = (row for row in rows if row.startswith("100 ┤"))
-    assert any("\u2800" < character <= "\u28ff" for character in peak)
+    assert [row[:3] for row in rows[:3]] == ["120", "   ", " 80"]
+    assert [any("\u2800" < character <= "\u28ff" for character in row) for row in rows[:2]] == [False, True]
     assert rows[-2].endswith("●")
 
 
@@ -100,7 +101,7 @@ def test_returns_are_shown_by_policy():
     assert text_of(training_chart(run, 36, 7).lines)[0] == "A hider 3  B seeker -3"
 
 
-@settings(max_examples=100, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.randoms(use_true_random=True))
 def test_any_value_in_any_field_is_drawn_cleanly(dice):
     def spoil(fields):
@@ -113,7 +114,11 @@ def test_any_value_in_any_field_is_drawn_cleanly(dice):
 
     events = [start(), progress(1), fault(), restart(), evaluation(1, 2.0), progress(2), evaluation(2, 3.0)]
     shutil.rmtree("run", ignore_errors=True)
-    run = Run(write(*map(spoil, events + [end(error="failed")] * dice.randrange(2)))).load()
+    path = write(*map(spoil, events + [end(error="failed")] * dice.randrange(2)))
+    write_status(env1={"state": "stuck", "phase": "step", "busy_s": 2, "deadline_s": 9, "last_error": "x"})
+    status = json.loads((path / "status.json").read_text())
+    (path / "status.json").write_text(json.dumps(spoil(status | {"slots": [*map(spoil, status["slots"])]})))
+    run = Run(path).load()
     width, height = dice.randrange(1, 200), dice.randrange(1, 30)
     lines = [line for draw in DRAWINGS for line in draw(run, width, height).lines]
     lines += [line for incident in run.history.incidents.recent for line in account(incident, width)]

@@ -7,15 +7,16 @@ from rich.style import Style
 from textual.color import Color
 from textual.theme import Theme
 
-# Each name's colour in the dark theme, and in the light one.
+# Each name's colour in the dark theme, and in the light one. The greys are nearly neutral, or a terminal
+# with 256 colours would round them to blue.
 _COLOURS = {
-    "background": ("#14161f", "#fbfbfd"),
-    "raised": ("#1f2333", "#e9ecf3"),
-    "chosen": ("#2b3557", "#d3e0fa"),
-    "grid": ("#262b3d", "#e0e3eb"),
-    "faint": ("#454d6b", "#b4bacb"),
+    "background": ("#16171c", "#fbfbfd"),
+    "raised": ("#24262e", "#e9eaee"),
+    "chosen": ("#252f5e", "#d3e0fa"),
+    "grid": ("#2a2c35", "#e0e1e6"),
+    "faint": ("#454d6b", "#b6b9c4"),
     "muted": ("#8b94b5", "#5d6580"),
-    "text": ("#d5dbf2", "#1f2437"),
+    "text": ("#d5dbf2", "#23252d"),
     "accent": ("#6cb2ff", "#0b5fd0"),
     "second": ("#c39bff", "#7b3fd1"),
     "third": ("#56d4d0", "#087a80"),

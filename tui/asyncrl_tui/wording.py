@@ -9,6 +9,7 @@ MISSING = "-"
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)")
 # Control codes, the marks that break or reverse a line, and the lone surrogates that cannot be encoded.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_MODULE_OF_AN_ERROR = re.compile(r"^(?:[a-z_]\w*\.)+(?=[A-Z]\w*:)")
 _YEAR_3000 = 32_503_680_000
 _DAY_S = 86_400
 
@@ -21,6 +22,11 @@ def printable(text: str) -> str:
 def one_line(text: str, limit: int = 300) -> str:
     line = " ".join(printable(text[: 4 * limit]).split())
     return line if len(line) <= limit else line[: limit - 1] + "…"
+
+
+def headline(message: str) -> str:
+    """An error in one line. Its module is left out, or a narrow column would show nothing else."""
+    return _MODULE_OF_AN_ERROR.sub("", one_line(message))
 
 
 def abridged(text: str, limit: int) -> str:

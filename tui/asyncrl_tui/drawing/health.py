@@ -29,9 +29,11 @@ def health_map(run: Run, width: int, height: int, chosen: Slot | None = None) ->
         lines, pooled = _numbered(slots, place, across, digits), 1
     else:
         lines, pooled = _dense(slots, place, width - digits, rows, digits)
+    evaluating = sum(slot.in_evaluation for slot in slots)
     caption = joined(
         [
             f"a mark is the worst of {pooled}" if pooled > 1 else None,
+            f"the last {evaluating:,} evaluate" if evaluating else None,
             "as last seen" if run.state.name in ("killed", "missing") else None,
         ]
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from asyncrl_tui.run.records import Mishap
-from asyncrl_tui.wording import abridged, counted, one_line
+from asyncrl_tui.wording import abridged, counted, headline, one_line
 
 EVENT_TYPES = frozenset({"env_fault", "env_restart", "env_retired", "runner_restart", "warning", "note"})
 MOST_CAUSES = 300
@@ -177,8 +177,8 @@ def _incident(event: Mishap) -> Incident:
         counts = {int(index): count for index, count in merged if index.isdecimal() and len(index) < 10}
     else:
         counts = {} if event.env_index is None else {event.env_index: event.count}
-    kind = _one_line(event.kind)[:12] or _KINDS.get(event.type, event.type)
-    return Incident(event, kind, _one_line(event.message), counts)
+    kind = one_line(event.kind, 12) or _KINDS.get(event.type, event.type)
+    return Incident(event, kind, _headline(event.message), counts)
 
 
 def _where(counts_by_env: dict[int, int], event: Mishap) -> str:
@@ -191,9 +191,9 @@ def _where(counts_by_env: dict[int, int], event: Mishap) -> str:
 
 
 # A long log repeats a few messages many times.
-_one_line = lru_cache(256)(one_line)
+_headline = lru_cache(256)(headline)
 
 
 @lru_cache(256)
-def _without_figures(headline: str) -> str:
-    return _FIGURES.sub("#", headline)
+def _without_figures(text: str) -> str:
+    return _FIGURES.sub("#", text)

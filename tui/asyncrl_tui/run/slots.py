@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from asyncrl_tui.run.incidents import MOST_SLOTS, SlotKey, SlotRecord
 from asyncrl_tui.run.liveness import State
 from asyncrl_tui.run.records import Slot
-from asyncrl_tui.wording import duration, one_line
+from asyncrl_tui.wording import duration, headline, one_line
 
 STATES = ("stuck", "down", "blocked", "retired", "building", "recovered", "ok", "closed")
 """The most urgent first. Recovered is ok, but with a recent fault."""
@@ -33,7 +33,7 @@ def name_of(slot: Slot) -> str:
 
 def trouble(slot: Slot) -> str:
     """What it is stuck in, or else its last error."""
-    return describe_call(slot) if slot.state == "stuck" else one_line(slot.last_error or "")
+    return describe_call(slot) if slot.state == "stuck" else headline(slot.last_error or "")
 
 
 class Slots:

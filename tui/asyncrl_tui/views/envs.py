@@ -40,7 +40,7 @@ def _urgency(slot: Slot) -> tuple[int, float]:
 
 
 def _words(slot: Slot) -> str:
-    return f"{slot.env_index} {slot.state} {'eval' * slot.in_evaluation} {slot.last_error or ''}"
+    return f"{slot.env_index} {slot.state} {f'e{slot.env_index} eval' * slot.in_evaluation} {slot.last_error or ''}"
 
 
 _COLUMNS: list[Column[Slot]] = [
