@@ -24,7 +24,7 @@ CONFIG = """
 env = "simulator:CartPole"
 run_dir = "runs/cartpole"
 device = "cpu"
-algorithm = { batch_steps = 1024, learning_rate = 3e-4 }
+algorithm = { batch_steps = 1024 }
 runners = { num_envs = 32, envs_per_host = 1 }
 faults = { step_timeout_s = 10 }
 evaluation = { interval_steps = 2000, duration = 4 }

@@ -49,7 +49,7 @@ def find_bottleneck(run: Run) -> Bottleneck | None:
         return Bottleneck(
             "acting", "acting", f"Choosing actions takes {percent(acting)} of the time.", advice
         )
-    return _envs(run, idle=1 - learning)
+    return _envs(run, idle=pace.queue_empty or 1 - learning)
 
 
 def _outage(run: Run) -> Bottleneck | None:

@@ -40,7 +40,8 @@ def _urgency(slot: Slot) -> tuple[int, float]:
 
 
 def _words(slot: Slot) -> str:
-    return f"{slot.env_index} {slot.state} {f'e{slot.env_index} eval' * slot.in_evaluation} {slot.last_error or ''}"
+    role = f"e{slot.env_index} eval" if slot.in_evaluation else ""
+    return f"{slot.env_index} {slot.state} {role} {slot.last_error or ''}"
 
 
 _COLUMNS: list[Column[Slot]] = [
