@@ -64,7 +64,9 @@ async def soak(seconds, run_dir):
 
 async def leaks(run_dir, rounds=8, batches=40):
     """What keeps growing in the trainer's own process: the runners, the learner and all around them."""
-    config = asyncrl.Config(env="FlakyCartPole-v1", run_dir=run_dir, algorithm={"epochs": 1}, stop={"seconds": 1e9})
+    config = asyncrl.Config(
+        env="FlakyCartPole-v1", run_dir=run_dir, algorithm={"epochs": 1}, stop={"seconds": 1e9}
+    )
     async with asyncrl.open_trainer(config) as trainer:
         finder, seen = LeakFinder(), 0
         async for event in trainer.events():

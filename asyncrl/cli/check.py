@@ -6,13 +6,13 @@ from collections.abc import Iterator
 import anyio
 from msgspec.structs import replace
 
-from asyncrl.cli.console import printable
 from asyncrl.config import Config, Faults
 from asyncrl.config.files import name_of
 from asyncrl.envs.leak_hunt import Hunt, hunt
 from asyncrl.envs.preflight import Findings, examine
 from asyncrl.machine import usable_cores
 from asyncrl.runs.launchers import open_launcher
+from asyncrl_tui.wording import printable
 
 _STEP_TIMEOUT_S = 15
 _SAFETY_FACTOR = 50

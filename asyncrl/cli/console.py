@@ -1,6 +1,5 @@
 """A run's events for a person: a progress bar on a terminal, and plain lines anywhere else."""
 
-import re
 import sys
 from collections import Counter
 from typing import Self
@@ -23,21 +22,16 @@ from asyncrl.events import (
     RunWarning,
     Summary,
 )
+from asyncrl_tui.wording import printable
 
 _PLAIN_INTERVAL_S = 5.0
 _FAULTS_SHOWN = 3
-_CONTROL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _ENDINGS = {
     "signal": "Stopped by a signal",
     "error": "Failed",
     "stopped": "Stopped",
     "cancelled": "Cancelled",
 }
-
-
-def printable(text: str) -> str:
-    """Text from an env, without the codes that would let it move the cursor or restyle the terminal."""
-    return _CONTROL_CODES.sub("", text)
 
 
 def warn(message: str) -> None:

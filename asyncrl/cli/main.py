@@ -23,7 +23,7 @@ def main() -> NoReturn:
     try:
         status = _dispatch(sys.argv[1:])
     except (AsyncRLError, OSError) as error:
-        from asyncrl.cli.console import printable
+        from asyncrl_tui.wording import printable
 
         print(f"asyncrl: error: {printable(str(error))}", file=sys.stderr)
         status = _BAD_INPUT if isinstance(error, ConfigError) else _FAILED
@@ -33,23 +33,48 @@ def main() -> NoReturn:
 
 
 def _dispatch(words: Sequence[str]) -> Any:
-    sys.path.insert(
-        0, str(Path.cwd())
-    )  # so that "module:factory" finds the user's module, as with `python -m`
+    # So that "module:factory" finds the user's module, as with `python -m`.
+    sys.path.insert(0, str(Path.cwd()))
     command, rest = words[0] if words else "", words[1:]
+    if command in ("train", "check") and {"-h", "--help"} & set(rest):
+        _parser().parse_args([command, "--help"])
     if command in ("train", "check"):
-        if {"-h", "--help"} & set(rest):
-            _parser().parse_args([command, "--help"])
-        if command == "train" and "--monitor" in rest:
-            config = config_from([word for word in rest if word != "--monitor"])
-            return import_module("asyncrl.cli.train").train(config, monitor=True)
-        config = config_from(rest)
-        return getattr(import_module(f"asyncrl.cli.{command}"), command)(config)
+        options, flags = _own_options(
+            command, _Parser(prog=f"asyncrl {command}", allow_abbrev=False)
+        ).parse_known_args(rest)
+        config, module = config_from(flags), import_module(f"asyncrl.cli.{command}")
+        if command == "train":
+            return module.train(config, monitor=options.monitor)
+        return (
+            module.check_leaks(config, options.leak_steps)
+            if options.leaks or options.leak_steps
+            else module.check(config)
+        )
     if command == "eval":
         options, flags = _parser().parse_known_args(words)
         return import_module("asyncrl.cli.evaluate").evaluate(options, overrides_from(flags))
     options = _parser().parse_args(words)
     return import_module("asyncrl.cli.export").export(options)
+
+
+def _own_options(command: str, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Add those that are not settings."""
+    if command == "train":
+        parser.add_argument(
+            "--monitor", action="store_true", help="Watch it live. Closing the view leaves it going."
+        )
+    else:
+        parser.add_argument("--leaks", action="store_true", help="Look for growing memory instead.")
+        parser.add_argument(
+            "--leak-steps", metavar="N", type=_count, help="Default: 8000, or a minute's worth."
+        )
+    return parser
+
+
+def _count(text: str) -> int:
+    if not 16 <= float(text) <= 1e12:
+        raise argparse.ArgumentTypeError(f"expected 16 steps or more, not {text}")
+    return int(float(text))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -64,16 +89,14 @@ def _parser() -> argparse.ArgumentParser:
 
     train = add("train", "Train a policy, or continue a run.", _SETTINGS, "Flags override the config file.")
     train.add_argument("--config", metavar="FILE", help="A TOML file of settings.")
-    train.add_argument(
-        "--monitor", action="store_true", help="Watch in asyncrl-monitor. Closing it leaves the run going."
-    )
-    document_settings(train)
-    add(
+    document_settings(_own_options("train", train))
+    check = add(
         "check",
         "Try an env for a few seconds, and suggest settings.",
         _SETTINGS,
         "It takes the settings of train.",
     )
+    _own_options("check", check)
 
     evaluate = add(
         "eval",

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import elu, linear, silu
 
-_HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise") and "AVX" in torch.backends.cpu.get_cpu_capability()
+_HAS_ONEDNN = (
+    hasattr(torch.ops.mkldnn, "_linear_pointwise") and "AVX" in torch.backends.cpu.get_cpu_capability()
+)
 _MANY_PRODUCTS = 1_500_000
 _MANY_TANHS = 2048
 _ACTIVATIONS: dict[str, Any] = {
