@@ -1,6 +1,7 @@
 """What every algorithm is given, and what the learner asks of it."""
 
 from collections.abc import Callable
+from concurrent.futures import Executor
 from typing import Any, ClassVar
 
 import torch
@@ -27,6 +28,8 @@ class Setup(Struct, frozen=True):
     env_steps: int
     """Above 0 after a resume. Mix it into a seed whose stream should not repeat."""
     emit: Callable[[Event], None]
+    spare: Executor | None = None
+    """A second thread, where the learner is on a CPU that has a core for it."""
 
 
 class Algorithm:

@@ -4,6 +4,7 @@ The network's dueling head, the n-step returns and the priorities come from the 
 """
 
 import torch
+from torch import Tensor
 from torch.nn.functional import huber_loss
 
 from asyncrl import config
@@ -32,27 +33,27 @@ class DQN(ReplayAlgorithm):
     def randomness(self, env_steps: int) -> float:
         return value_at(self.settings.epsilon, env_steps)
 
-    def prepare(self, draw: Tensors) -> None:
-        """The target network stands still during a draw, so it can rate all the next observations at once."""
+    def prepare(self, block: Tensors) -> Tensors:
+        """The targets of a few steps are worked out together, from the networks as they are before those."""
         if self._target_age >= self.settings.target_interval:
             self.target.follow(1.0)
             self._target_age.zero_()
-        self._target_age += len(draw["rewards"]) // self.settings.batch_size
-        next_q = torch.cat(
-            [self.target.network.forward(part) for part in split(following(draw), _ROWS_AT_ONCE)]
-        )
-        draw["targets_by_action"] = torch.addcmul(
-            draw["rewards"][:, None], draw["discounts"][:, None], next_q
-        )
+        self._target_age += len(block["rewards"]) // self.settings.batch_size
+        values = torch.cat([self._value(after) for after in split(following(block), _ROWS_AT_ONCE)])
+        targets = torch.addcmul(block["rewards"][:, None], block["discounts"][:, None], values)
+        kept = {name: block[name] for name in (*(leaf.name for leaf in self.policy.inputs.leaves), "weights")}
+        return kept | {"targets": targets, "actions": block[self._action][:, None]}
+
+    def _value(self, inputs: Tensors) -> Tensor:
+        """The online network picks the best allowed action, and the target network rates it."""
+        q = self.policy.distribution.masked(self.policy.network.forward(inputs), inputs.get(MASKS))
+        return self.target.network.forward(inputs).gather(1, q.argmax(1, keepdim=True))
 
     def step(self, minibatch: Tensors) -> Tensors:
-        network, after = self.policy.network, following(minibatch)
-        with torch.no_grad():
-            best = self.policy.distribution.masked(network.forward(after), after.get(MASKS)).argmax(
-                1, keepdim=True
-            )
-            targets = minibatch["targets_by_action"].gather(1, best)
-        q = network.forward(minibatch).gather(1, minibatch[self._action][:, None])
+        q, targets = (
+            self.policy.network.forward(minibatch).gather(1, minibatch["actions"]),
+            minibatch["targets"],
+        )
         result = {"q_mean": q.detach()}
         if self.settings.priority_exponent:
             loss = (huber_loss(q, targets, reduction="none")[:, 0] * minibatch["weights"]).mean()

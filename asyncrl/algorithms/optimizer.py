@@ -1,19 +1,19 @@
 """Adam with gradient clipping, in a handful of calls however many layers there are."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
+
+_ONE = torch.tensor(1.0)
 
 
 class Optimizer:
     """Makes the parameters views of one flat vector, and their gradients views of another.
 
     A step never waits for the device, so it can be captured in a CUDA graph. A step whose gradient is
-    not finite is skipped, on the device. torch's functional Adam is used because the class takes a
-    second to import its compiler.
+    not finite is skipped, on the device. torch's Adam kernel is called directly: its class takes a second
+    to import a compiler, and its wrappers cost as much as a small net's whole step.
     """
 
     def __init__(
@@ -33,17 +33,6 @@ class Optimizer:
         ):
             parameter.grad = gradient
 
-    @contextmanager
-    def frozen(self) -> Iterator[None]:
-        """What is computed within gives these parameters no gradients, which saves working them out."""
-        for parameter in self._parameters:
-            parameter.requires_grad = False
-        try:
-            yield
-        finally:
-            for parameter in self._parameters:
-                parameter.requires_grad = True
-
     def state(self) -> dict[str, Tensor]:
         """The live tensors, to copy from or into."""
         return {"momentum": self._momentum, "variance": self._variance, "steps": self.steps}
@@ -55,25 +44,26 @@ class Optimizer:
         loss.backward()  # type: ignore[no-untyped-call]
         norm: Tensor = torch.linalg.vector_norm(self._gradient)
         scale = (norm / self._max_grad_norm).clamp_(min=1)
-        adam(
+        skipped = (scale - scale).nan_to_num_(1)  # 0 if it is finite, else 1
+        self.steps.add_(_ONE)
+        torch._fused_adam_(
             [self.weights],
             [self._gradient],
             [self._momentum],
             [self._variance],
             [],
             [self.steps],
-            fused=True,
-            capturable=self.weights.is_cuda,
-            grad_scale=scale,
-            found_inf=(scale - scale).nan_to_num_(1),  # 0 if it is finite, else 1
-            amsgrad=False,
+            lr=self.learning_rate,
             beta1=0.9,
             beta2=0.999,
-            lr=self.learning_rate,
             weight_decay=0.0,
             eps=1e-5,
+            amsgrad=False,
             maximize=False,
+            grad_scale=scale,
+            found_inf=skipped,
         )
+        self.steps.sub_(skipped)
         return norm
 
 

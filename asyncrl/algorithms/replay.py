@@ -21,6 +21,7 @@ from asyncrl.seeding import derive_seed
 
 MASKS = "masks"
 _NEXT = "next "
+_STEPS_A_BLOCK = 16
 _DRAW_BYTES = 32 << 20
 _FIRST_IMPORTANCE_EXPONENT = 0.4
 
@@ -49,8 +50,9 @@ class ReplayAlgorithm(Algorithm):
         last = self.policy.from_env.steps[-1:]
         self._normalize = last[0] if last and isinstance(last[0], Normalize) else None
 
-    def prepare(self, draw: Tensors) -> None:
-        """Add columns to the minibatches of many steps at once, where that is quicker than in each step."""
+    def prepare(self, block: Tensors) -> Tensors:
+        """Rework the minibatches of the next few steps at once, where that is quicker than in each step."""
+        return block
 
     def state(self) -> Tensors:
         return super().state() | {"owed": self._owed}
@@ -108,9 +110,12 @@ class ReplayAlgorithm(Algorithm):
         columns |= {_NEXT + name: column for name, column in self._inputs(drawn.next_observations).items()}
         columns |= {name: column.float() for name, column in to_tensors(numbers).items()}
         draw = {name: send(column, self.device) for name, column in columns.items()}
-        with torch.no_grad():
-            self.prepare(draw)
-        results = [self.gradient_step(minibatch) for minibatch in split(draw, settings.batch_size)]
+        results = []
+        rows = _STEPS_A_BLOCK * settings.batch_size
+        for start in range(0, steps * settings.batch_size, rows):
+            with torch.no_grad():
+                prepared = self.prepare({name: column[start : start + rows] for name, column in draw.items()})
+            results += [self.gradient_step(minibatch) for minibatch in split(prepared, settings.batch_size)]
         errors: list[Tensor] = [result.pop("errors") for result in results if "errors" in result]
         if errors and settings.priority_exponent:
             self.buffer.update_priorities(drawn.keys, torch.cat(errors).abs().add_(1e-6).cpu().numpy())

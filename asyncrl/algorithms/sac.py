@@ -1,4 +1,8 @@
-"""Soft actor-critic with twin critics and a learned temperature (Haarnoja et al., 2018)."""
+"""Soft actor-critic with twin critics and a learned temperature (Haarnoja et al., 2018).
+
+In each step, the critics and the actor both learn from how the other stood when the step began. So neither
+waits for the other, and on a CPU they can take a core each.
+"""
 
 import math
 
@@ -27,9 +31,9 @@ class TwinCritics(nn.Module):
         self.heads = nn.ModuleList(Mlp(self.encoder.size + action_size, 1, model, 0.1) for _ in range(2))
         initialize(self, torch.Generator().manual_seed(seed))
 
-    def forward(self, features: Tensor, actions: Tensor) -> Tensor:
+    def forward(self, inputs: Tensors, actions: Tensor) -> Tensor:
         """Values of shape (B, 2)."""
-        pairs = torch.cat([features, actions], 1)
+        pairs = torch.cat([self.encoder.forward(inputs), actions], 1)
         return torch.cat([head.forward(pairs) for head in self.heads], 1)
 
 
@@ -52,11 +56,11 @@ class SAC(ReplayAlgorithm):
             torch.tensor(math.log(settings.initial_temperature), device=self.device)
         )
         self.temperature_optimizer = Optimizer([self.log_temperature], math.inf, self.optimizer.learning_rate)
+        self._actor_before = Target(self.policy.network, self.optimizer.weights)
+        self._critics_before = Target(self.critics, self.critic_optimizer.weights)
+        is_arithmetic = settings.batch_size * self.policy.parameter_count >= _MUCH_ARITHMETIC
+        self._second_core = setup.spare if is_arithmetic and not self.wants_every_core else None
         settle(self.critics)
-
-    @property
-    def wants_every_core(self) -> bool:
-        return bool(self.settings.batch_size * self.policy.parameter_count >= _MUCH_ARITHMETIC)
 
     def state(self) -> Tensors:
         state = super().state() | {"target": self.target.weights}
@@ -69,42 +73,40 @@ class SAC(ReplayAlgorithm):
             }
         return state
 
-    def prepare(self, draw: Tensors) -> None:
-        draw["actions"] = torch.cat([draw[leaf.name] for leaf in self._leaves], 1)
-        draw["noise"] = torch.randn(
-            len(draw["actions"]), 2, self._action_size, generator=self.noise, device=self.device
-        )
+    def prepare(self, block: Tensors) -> Tensors:
+        actions = torch.cat([block[leaf.name] for leaf in self._leaves], 1)
+        noise = torch.randn(len(actions), 2, self._action_size, generator=self.noise, device=self.device)
+        return block | {"actions": actions, "noise": noise}
 
     def step(self, minibatch: Tensors) -> Tensors:
+        self._actor_before.follow(1.0)
+        self._critics_before.follow(1.0)
         temperature = self.log_temperature.detach().exp()
-        with torch.no_grad():
-            after, target = following(minibatch), self.target.network
-            actions, log_probs = self._draw(after, minibatch["noise"][:, 0])
-            soft_values = (
-                target.forward(target.encoder.forward(after), actions).amin(1) - temperature * log_probs
-            )
-            targets = torch.addcmul(minibatch["rewards"], minibatch["discounts"], soft_values)
+        if self._second_core is None:
+            return self._train_critics(minibatch, temperature) | self._train_actor(minibatch, temperature)
+        actor = self._second_core.submit(self._train_actor, minibatch, temperature)
+        return self._train_critics(minibatch, temperature) | actor.result()
 
-        features = self.critics.encoder.forward(minibatch)
-        errors = self.critics.forward(features, minibatch["actions"]) - targets[:, None]
-        q_loss = (errors.square() * minibatch["weights"][:, None]).mean()
-        grad_norm = self.critic_optimizer.minimize(q_loss)
+    def _train_critics(self, minibatch: Tensors, temperature: Tensor) -> Tensors:
+        after, target = following(minibatch), self.target.network
+        outputs = self._actor_before.network.forward(after)
+        actions, log_probs = self.policy.distribution.draw(outputs, minibatch["noise"][:, 0])
+        soft_values = target.forward(after, actions).amin(1) - temperature * log_probs
+        targets = torch.addcmul(minibatch["rewards"], minibatch["discounts"], soft_values)
+
+        errors = self.critics.forward(minibatch, minibatch["actions"]) - targets[:, None]
+        loss = (errors.square() * minibatch["weights"][:, None]).mean()
+        grad_norm = self.critic_optimizer.minimize(loss)
         self.target.follow(self.settings.tau)
+        return {"q_loss": loss.detach(), "grad_norm": grad_norm, "errors": errors.detach()[:, 0]}
 
-        actions, log_probs = self._draw(minibatch, minibatch["noise"][:, 1])
-        with self.critic_optimizer.frozen():
-            q_mean = self.critics.forward(features.detach(), actions).amin(1).mean()
-        entropy = -log_probs.mean()
+    def _train_actor(self, minibatch: Tensors, temperature: Tensor) -> Tensors:
+        outputs = self.policy.network.forward(minibatch)
+        actions, log_probs = self.policy.distribution.draw(outputs, minibatch["noise"][:, 1])
+        q_mean, entropy = (
+            self._critics_before.network.forward(minibatch, actions).amin(1).mean(),
+            -log_probs.mean(),
+        )
         self.optimizer.minimize(-q_mean - temperature * entropy)
         self.temperature_optimizer.minimize(self.log_temperature * (entropy.detach() - self._target_entropy))
-        return {
-            "q_loss": q_loss.detach(),
-            "q_mean": q_mean.detach(),
-            "entropy": entropy.detach(),
-            "temperature": temperature,
-            "grad_norm": grad_norm,
-            "errors": errors.detach()[:, 0],
-        }
-
-    def _draw(self, inputs: Tensors, noise: Tensor) -> tuple[Tensor, Tensor]:
-        return self.policy.distribution.draw(self.policy.network.forward(inputs), noise)
+        return {"q_mean": q_mean.detach(), "entropy": entropy.detach(), "temperature": temperature}

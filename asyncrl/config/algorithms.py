@@ -175,7 +175,7 @@ class DQN(ReplaySettings, frozen=True, kw_only=True):
     epsilon: Schedule | None = None
     """The share of actions that are random, after the warm-up."""
     target_interval: Count | None = None
-    """Gradient steps between copies to the target network, rounded up to the learner's turns."""
+    """Gradient steps between copies to the target network, give or take 15."""
 
 
 class SAC(ReplaySettings, frozen=True, kw_only=True):

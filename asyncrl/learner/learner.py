@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
 import torch
@@ -52,6 +53,7 @@ class Learner:
         state: LearnerState,
         device: torch.device,
         thread: WorkerThread,
+        spare: Executor | None,
         emit: Callable[[Event], None],
     ) -> None:
         """Call this in `thread`. `emit` must be safe to call from it."""
@@ -59,7 +61,7 @@ class Learner:
         self.thread, self.busy = thread, Stopwatch()
         self.policy_lag, self.late_steps = 0.0, 0
         self.metrics: dict[str, float | None] = {}
-        self._config, self._device, self._emit = config, device, emit
+        self._config, self._device, self._spare, self._emit = config, device, spare, emit
         self._pupils: dict[str, Pupil] = {}
         self.state = state
         """As of the last whole batch. One that is cancelled halfway leaves no mark on it."""
@@ -132,7 +134,7 @@ class Learner:
     def _enrol(self, name: str, policy: Policy) -> None:
         seed = derive_seed(policy_seed(self._config.seed, name), Stream.LEARNER)
         self._pupils[name] = pupil = Pupil(
-            Setup(self._config, policy, self._device, seed, self.state.env_steps, self._emit)
+            Setup(self._config, policy, self._device, seed, self.state.env_steps, self._emit, self._spare)
         )
         if name in self.state.algorithms:
             pupil.restore(self.state.algorithms[name])
@@ -160,5 +162,7 @@ class Learner:
 async def open_learner(
     config: Config, state: LearnerState, device: torch.device, emit: Callable[[Event], None]
 ) -> AsyncIterator[Learner]:
-    with WorkerThread("learner") as thread:
-        yield await thread.run(Learner, config, state, device, thread, emit)
+    spare = ThreadPoolExecutor(1, "asyncrl-spare", claim_thread, (device, 1))
+    with spare, WorkerThread("learner") as thread:
+        has_core = device.type == "cpu" and usable_cores() > 1
+        yield await thread.run(Learner, config, state, device, thread, spare if has_core else None, emit)

@@ -1,9 +1,10 @@
 """A dense layer, on whichever of torch's CPU kernels is quicker for its size.
 
-On AMD processors, oneDNN's matrix product is twice as fast as the default, and its tanh ten times. torch
-reaches it only through an operator that has no gradient, and that costs more to call.
+On AMD processors, oneDNN's matrix product is twice as fast as the default. torch reaches it only through an
+operator that costs more to call and has no gradient, so it pays only for large layers.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,30 +14,36 @@ from torch.nn.functional import elu, linear, silu
 _HAS_ONEDNN = (
     hasattr(torch.ops.mkldnn, "_linear_pointwise") and "AVX" in torch.backends.cpu.get_cpu_capability()
 )
-_MANY_PRODUCTS = 1_500_000
-_MANY_TANHS = 2048
-_ACTIVATIONS: dict[str, Any] = {
-    "none": lambda x: x,
-    "tanh": torch.tanh_,
-    "relu": torch.relu_,
-    "elu": elu,
-    "silu": silu,
-}
-_FUSED = ("none", "tanh", "relu")
+_MANY_PRODUCTS = 3_000_000
+_MANY_TANHS = 4096
+_MINUS_ONE = torch.tensor(-1.0)
 
 
 def dense(x: Tensor, weight: Tensor, bias: Tensor, activation: str = "none") -> Tensor:
     """`activation(x @ weight.T + bias)`, for `x` of shape (B, inputs)."""
-    outputs: Tensor
-    if not _suits_onednn(x, weight, activation):
-        outputs = _ACTIVATIONS[activation](linear(x, weight, bias))
-    elif activation not in _FUSED:
-        outputs = _ACTIVATIONS[activation](dense(x, weight, bias))
-    elif torch.is_grad_enabled() and (weight.requires_grad or x.requires_grad):
-        outputs = _Fused.apply(x, weight, bias, activation)  # type: ignore[no-untyped-call]
-    else:
-        outputs = _onednn(x, weight, bias, activation)
-    return outputs
+    if not _suits_onednn(x, weight):
+        return _ACTIVATIONS[activation](linear(x, weight, bias))
+    if activation not in ("none", "tanh", "relu"):
+        return _ACTIVATIONS[activation](dense(x, weight, bias))
+    if torch.is_grad_enabled() and (weight.requires_grad or x.requires_grad):
+        return _Fused.apply(x, weight, bias, activation)  # type: ignore[no-untyped-call,no-any-return]
+    return _onednn(x, weight, bias, activation)
+
+
+def _tanh(x: Tensor) -> Tensor:
+    """In place. A large batch on a CPU goes by way of sigmoid, which can be ten times faster there."""
+    if x.is_cpu and not torch.compiler.is_exporting() and x.numel() >= _MANY_TANHS:
+        return torch.add(_MINUS_ONE, x.add_(x).sigmoid_(), alpha=2)
+    return x.tanh_()
+
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "tanh": _tanh,
+    "relu": torch.relu_,
+    "elu": elu,
+    "silu": silu,
+}
 
 
 class _Fused(torch.autograd.Function):
@@ -57,20 +64,17 @@ class _Fused(torch.autograd.Function):
             gradient = torch.ops.aten.tanh_backward.default(gradient, outputs)
         elif context.activation == "relu":
             gradient = torch.ops.aten.threshold_backward.default(gradient, outputs, 0)
-        is_large = len(x) * weight.numel() >= _MANY_PRODUCTS
         return (
-            (_onednn(gradient, weight.T) if is_large else gradient @ weight) if for_x else None,
-            (_onednn(gradient.T, x.T) if is_large else gradient.T @ x) if for_weight else None,
+            _onednn(gradient, weight.T) if for_x else None,
+            _onednn(gradient.T, x.T) if for_weight else None,
             gradient.sum(0) if for_bias else None,
             None,
         )
 
 
-def _suits_onednn(x: Tensor, weight: Tensor, activation: str) -> bool:
-    if not (_HAS_ONEDNN and x.is_cpu) or torch.compiler.is_exporting() or x.dtype is not torch.float32:
-        return False
-    units = x.shape[0] * weight.shape[0]
-    return units * weight.shape[1] >= _MANY_PRODUCTS or (activation == "tanh" and units >= _MANY_TANHS)
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    is_eager_cpu = _HAS_ONEDNN and x.is_cpu and x.dtype is torch.float32 and not torch.compiler.is_exporting()
+    return is_eager_cpu and x.shape[0] * weight.numel() >= _MANY_PRODUCTS
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:
