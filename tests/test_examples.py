@@ -9,6 +9,7 @@ import pytest
 
 from asyncrl import load_config
 from asyncrl.cli.flags import config_from
+from scripts.config_reference import current_page
 from tests.conftest import ROOT, python, start
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -54,7 +55,7 @@ def test_the_configs_and_flags_in_the_docs_are_valid():
 
 
 def test_the_config_reference_is_current():
-    assert python(ROOT / "scripts/config_reference.py").stdout in (ROOT / "docs/config.md").read_text()
+    assert current_page() == (ROOT / "docs/config.md").read_text()
 
 
 def test_the_service_trains_streams_serves_pauses_and_stops():
