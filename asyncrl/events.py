@@ -48,6 +48,8 @@ class Update(Struct, frozen=True):
 
     env_steps: int
     updates: int
+    episodes: int
+    episode_return: float | None
     metrics: dict[str, float | None]
 
 

@@ -10,7 +10,7 @@ from asyncrl.config import Config
 from asyncrl.config.files import name_of
 from asyncrl.episodes.score import mean_metrics
 from asyncrl.evaluation.evaluator import Evaluator
-from asyncrl.events import Progress, RunStart
+from asyncrl.events import Progress, RunStart, Update
 from asyncrl.learner.learner import Learner
 from asyncrl.live import SlotStatus, Stage, Status
 from asyncrl.runs.crew import Crew
@@ -59,6 +59,12 @@ class Gauge:
             host=socket.gethostname(),
             pid=os.getpid(),
             process_start=psutil.Process().create_time(),
+        )
+
+    def update(self) -> Update:
+        state, counts = self._learner.state, self._tally.counts
+        return Update(
+            state.env_steps, state.updates, counts.episodes, counts.episode_return, self._learner.metrics
         )
 
     def progress(self, *, final: bool = False) -> Progress:

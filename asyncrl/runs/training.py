@@ -17,7 +17,7 @@ from asyncrl.envs.spaces import EnvSpec
 from asyncrl.errors import AsyncRLError
 from asyncrl.evaluation.evaluator import Evaluator
 from asyncrl.evaluation.schedule import Schedule
-from asyncrl.events import EvaluationResult, Event, RunWarning, StopReason, Summary, Update
+from asyncrl.events import EvaluationResult, Event, RunWarning, StopReason, Summary
 from asyncrl.learner.learner import Learner, LearnerState, open_learner
 from asyncrl.live import Command
 from asyncrl.policies.policy import Policy
@@ -150,13 +150,13 @@ class Training:
         async with open_learner(self.config, state, self._device, self._emit_from_thread) as learner:
             await self.keeper.attend(learner, resumed=self._resumed is not None)
             await run_in_thread(self._folder.begin, self.config)
-            self._begin(learner, background)
+            gauge = self._begin(learner, background)
             group.start_soon(self.keeper.save_regularly)
             group.start_soon(self._watch_clock)
             on_ready()
             try:
                 with Recordings(self._folder.path / "training.episodes") as recordings:
-                    await self._learn(learner, recordings, background)
+                    await self._learn(learner, gauge, recordings, background)
             finally:
                 with anyio.CancelScope(shield=True):
                     await self.keeper.close()
@@ -177,7 +177,7 @@ class Training:
         state = learner_state_from(self._resumed, config)
         return replace(state, lineup=starting_lineup(config, spec, state.lineup))
 
-    def _begin(self, learner: Learner, background: TaskGroup) -> None:
+    def _begin(self, learner: Learner, background: TaskGroup) -> Gauge:
         meter, path = UsageMeter(self._device), self._folder.path
         gauge = Gauge(self.crew, learner, self._reviews.evaluator, self._tally, self._odometer, meter)
         self._learner, self._gauge = learner, gauge
@@ -189,8 +189,11 @@ class Training:
         background.start_soon(
             desk.serve, lambda: gauge.status(stopped=self.stop_reason is not None), self._obey
         )
+        return gauge
 
-    async def _learn(self, learner: Learner, recordings: Recordings, background: TaskGroup) -> None:
+    async def _learn(
+        self, learner: Learner, gauge: Gauge, recordings: Recordings, background: TaskGroup
+    ) -> None:
         schedule = Schedule(self.config.evaluation.interval_steps, self._odometer.earlier_steps)
         total, announced = self._odometer.batches_to_do, False
         for turn in itertools.count(1) if total is None else range(1, total + 1):
@@ -202,13 +205,11 @@ class Training:
                 await learner.update(batch)
                 self.crew.lineup.publish(learner.state.lineup)
                 self.crew.pacer.advance()
-            await self._hooks.fire(
-                "on_update_end", Update(self.state.env_steps, self.state.updates, learner.metrics)
-            )
-            if turn == total or self._gauge is None or not self._gauge.has_updated:
+            await self._hooks.fire("on_update_end", gauge.update())
+            if turn == total or not gauge.has_updated:
                 continue
             if not announced:
-                self._emit(self._gauge.progress())
+                self._emit(gauge.progress())
                 announced = True
             if schedule.due(self.state.env_steps, self._clock.seconds) and not self._reviews.busy:
                 self._start_review(schedule, background)

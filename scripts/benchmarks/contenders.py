@@ -8,7 +8,7 @@ from statistics import fmean
 
 WARM_UP_S = 2.0
 WARMUP_STEPS = 128
-CARTPOLE_TARGET = 475
+TASKS = {"cartpole": ("CartPole-v1", "ppo", 475), "pendulum": ("Pendulum-v1", "sac", -200)}
 
 
 def measure(function, *args):
@@ -115,16 +115,55 @@ def sb3_speed(name, seconds, threads):
             return window.speed
 
 
-def asyncrl_solved(seed):
-    """The Unix time at which CartPole is solved, with every setting at its default."""
+def asyncrl_solved(task, seed):
+    """The Unix time at which the task is solved and the run is over, with every setting at its default."""
     import tempfile
 
     import asyncrl
 
+    env, algorithm, target = TASKS[task]
     with tempfile.TemporaryDirectory() as run_dir:
-        stop = asyncrl.Stop(episode_return=CARTPOLE_TARGET)
-        asyncrl.run(asyncrl.Config(env="CartPole-v1", seed=int(seed), run_dir=run_dir, stop=stop))
+        stop = asyncrl.Stop(episode_return=target)
+        asyncrl.run(asyncrl.Config(env=env, algorithm=algorithm, seed=int(seed), run_dir=run_dir, stop=stop))
         return time.time()
+
+
+def asyncrl_first_update():
+    return at_progress(1, lambda event: event.time)
+
+
+def asyncrl_memory():
+    import psutil
+
+    def megabytes(_):
+        trainer = psutil.Process()
+        return (
+            sum(process.memory_full_info().pss for process in (trainer, *trainer.children(recursive=True)))
+            / 1e6
+        )
+
+    return at_progress(10, megabytes)
+
+
+def at_progress(number, read):
+    """What `read` makes of this progress event of the cartpole workload."""
+    import tempfile
+
+    import uvloop
+
+    import asyncrl
+
+    async def train(run_dir):
+        async with asyncrl.open_trainer(asyncrl_config("cartpole", run_dir)) as trainer:
+            seen = 0
+            async for event in trainer.events():
+                seen += event.type == "progress"
+                if seen == number:
+                    return read(event)
+        raise AssertionError("the run ended early")
+
+    with tempfile.TemporaryDirectory() as run_dir:
+        return uvloop.run(train(run_dir))
 
 
 def asyncrl_evaluated(seed, score):
@@ -145,16 +184,24 @@ def asyncrl_evaluated(seed, score):
         return asyncrl.run(config).env_steps
 
 
-def sb3_solved(seed):
-    from stable_baselines3 import PPO
+def sb3_solved(task, seed):
+    """With the settings that RL Zoo has tuned for each task."""
+    from stable_baselines3 import PPO, SAC
+    from stable_baselines3.common.env_util import make_vec_env
 
-    model = PPO("MlpPolicy", "CartPole-v1", seed=int(seed), device="cpu")
+    env, algorithm, target = TASKS[task]
+    if algorithm == "sac":
+        model = SAC("MlpPolicy", env, learning_rate=1e-3, seed=int(seed), device="cpu")
+    else:
+        tuned = {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
+        falling = {"learning_rate": lambda left: 1e-3 * left, "clip_range": lambda left: 0.2 * left}
+        model = PPO("MlpPolicy", make_vec_env(env, 8), **tuned, **falling, seed=int(seed), device="cpu")
 
     def unsolved(*_):
         recent = list(model.ep_info_buffer)[-20:]
-        return len(recent) < 20 or fmean(episode["r"] for episode in recent) < CARTPOLE_TARGET
+        return len(recent) < 20 or fmean(episode["r"] for episode in recent) < target
 
-    model.learn(1_000_000, callback=unsolved)
+    model.learn(100_000, callback=unsolved)
     return time.time()
 
 
