@@ -67,8 +67,10 @@ def merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, An
     """`base` with `overrides` laid over it, nested tables included."""
     merged = dict(base)
     for key, value in overrides.items():
-        both_tables = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
-        merged[key] = merge(base[key], value) if both_tables else value
+        under, over = base.get(key), value
+        if key == "algorithm" and key in base:  # a name alone stands for a table
+            under, over = ({"name": side} if isinstance(side, str | type) else side for side in (under, over))
+        merged[key] = merge(under, over) if isinstance(under, Mapping) and isinstance(over, Mapping) else value
     return merged
 
 

@@ -179,7 +179,7 @@ def main():
             *(learn(name, seed, overrides_from(flags)) for seed in seeds), strict=True
         )
         steps = [next((x for x, y in points if y >= target), math.inf) for points in curves[name]]
-        line = f"{name:<17}{target} after {spread(steps)} of {budget:,} steps; a run takes {median(seconds):.1f} s"
+        line = f"{name:<17}{target} after {spread(steps)} of {budget:,} steps; {median(seconds):.1f} s a run"
         print(
             line
             + f", and ends at {spread([points[-1][1] for points in curves[name]])}" * (name in TO_THE_END),
