@@ -5,7 +5,7 @@ The network's dueling head, the n-step returns and the priorities come from the 
 
 import torch
 from torch import Tensor
-from torch.nn.functional import huber_loss
+from torch.nn.functional import mse_loss
 
 from asyncrl import config
 from asyncrl.algorithms.algorithm import Setup
@@ -56,8 +56,8 @@ class DQN(ReplayAlgorithm):
         )
         result = {"q_mean": q.detach()}
         if self.settings.priority_exponent:
-            loss = (huber_loss(q, targets, reduction="none")[:, 0] * minibatch["weights"]).mean()
+            loss = (mse_loss(q, targets, reduction="none")[:, 0] * minibatch["weights"]).mean()
             result["errors"] = (q.detach() - targets)[:, 0]
         else:
-            loss = huber_loss(q, targets)
+            loss = mse_loss(q, targets)
         return result | {"q_loss": loss.detach(), "grad_norm": self.optimizer.minimize(loss)}

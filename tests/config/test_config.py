@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from asyncrl import PPO, Config, ConfigError, load_config
+from asyncrl import DQN, PPO, Config, ConfigError, load_config
 from asyncrl.cli.flags import config_from
 from asyncrl.config import dump_config
 from asyncrl.config.reference import reference
@@ -105,4 +105,4 @@ def test_every_setting_is_explained():
 def test_an_algorithms_name_alone_merges_with_its_settings():
     Path("run.toml").write_text('env = "x"\nalgorithm = "DQN"')
     for flags in ("x --algorithm dqn --algorithm.gamma 0.5", "x --algorithm.gamma 0.5 --algorithm dqn", "--config run.toml --algorithm.gamma 0.5"):
-        assert config_from(flags.split()).algorithm == asyncrl.DQN(gamma=0.5)
+        assert config_from(flags.split()).algorithm == DQN(gamma=0.5)
