@@ -81,7 +81,7 @@ class _ActorCritic(AlgorithmSettings, frozen=True, kw_only=True):
     minibatch_size: Count | None = None
     """Steps per gradient step, up to the whole batch."""
     entropy_coef: Schedule | None = None
-    """The weight of the bonus for exploring."""
+    """The weight of the bonus for exploring. In self-play without images, its default is 0.1."""
     value_coef: Weight = 0.5
     """The weight of the value loss."""
 
@@ -186,7 +186,8 @@ class SAC(ReplaySettings, frozen=True, kw_only=True):
     name: Part = "sac"
     batch_steps: Count = 64
     max_grad_norm: Positive = 1000.0
-    tau: Annotated[float, Meta(gt=0, le=1)] = 0.005
+    n_step: Annotated[int, Meta(ge=1, le=1000)] = 2
+    tau: Annotated[float, Meta(gt=0, le=1)] = 0.01
     """The share of the way that the target critics move at each gradient step."""
     initial_temperature: Annotated[float, Meta(gt=0, le=1000)] = 0.2
     """The weight of entropy at the start."""

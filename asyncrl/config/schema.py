@@ -12,6 +12,8 @@ from asyncrl.config.values import Count, EnvName, Natural, Part, Parts, Positive
 from asyncrl.errors import ConfigError
 
 DEFAULT_ENV_STEPS = 1_000_000
+_FEW_NUMBERS = 6
+_SELF_PLAY_ENTROPY = 0.1
 
 
 class Model(Section, frozen=True, kw_only=True):
@@ -20,7 +22,8 @@ class Model(Section, frozen=True, kw_only=True):
     path = "model"
 
     hidden: tuple[Count, ...] | None = None
-    """Layer widths of each MLP. Default: [64, 64], [256, 256] for sac, or [] after a CNN alone."""
+    """Layer widths of each MLP. Default: [64, 64], or [] after a CNN alone. For sac it is [256, 256],
+    unless an observation and an action have 6 numbers or fewer between them."""
     activation: Literal["tanh", "relu", "elu", "silu"] | None = None
     """The activation of the MLPs. Default: tanh, or relu for dqn and sac."""
     initial_std: Annotated[float, Meta(gt=0, le=1000)] = 0.5
@@ -42,9 +45,11 @@ class Model(Section, frozen=True, kw_only=True):
         if self.network is not None and (self.encoder is not None or self.memory):
             raise ConfigError("model.network is the whole network: leave out model.encoder and model.memory")
 
-    def resolved(self, head: Head, *, only_images: bool) -> Self:
-        """A copy with the defaults that depend on the env and the algorithm filled in."""
-        usual = (256, 256) if head == "squashed" else () if only_images and self.encoder is None else (64, 64)
+    def resolved(self, head: Head, *, only_images: bool, numbers: int) -> Self:
+        """A copy with the defaults filled in, for an env with so many `numbers` to observe and to act with."""
+        usual: tuple[int, ...] = () if only_images and self.encoder is None else (64, 64)
+        if head == "squashed":
+            usual = (64, 64) if numbers <= _FEW_NUMBERS else (256, 256)
         activation = self.activation or ("tanh" if head == "stochastic" else "relu")
         return replace(self, hidden=usual if self.hidden is None else self.hidden, activation=activation)
 
@@ -239,6 +244,13 @@ class Config(Section, frozen=True, kw_only=True):
     evaluation: Evaluation = field(default_factory=Evaluation)
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     stop: Stop = field(default_factory=Stop)
+
+    def resolved_algorithm(self, *, images: bool, atari: bool) -> AlgorithmSettings:
+        algorithm = self.algorithm
+        # Without exploring, self-play narrows to a few lines of play, and loses to anything else.
+        if self.multi_agent.self_play and getattr(algorithm, "entropy_coef", 0) is None and not images:
+            algorithm = replace(algorithm, entropy_coef=_SELF_PLAY_ENTROPY)
+        return algorithm.resolved(images=images, atari=atari)
 
     def for_evaluation(self) -> Self:
         """The config of the evaluator's runner: its own env and number of envs, with no step left out."""

@@ -70,7 +70,9 @@ def merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, An
         under, over = base.get(key), value
         if key == "algorithm" and key in base:  # a name alone stands for a table
             under, over = ({"name": side} if isinstance(side, str | type) else side for side in (under, over))
-        merged[key] = merge(under, over) if isinstance(under, Mapping) and isinstance(over, Mapping) else value
+        merged[key] = (
+            merge(under, over) if isinstance(under, Mapping) and isinstance(over, Mapping) else value
+        )
     return merged
 
 

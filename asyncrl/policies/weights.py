@@ -28,7 +28,9 @@ class Design(Struct, frozen=True):
         return cls(config.model, replace(config.connectors, to_learner=()), config.algorithm.head)
 
     def resolved(self, spec: EnvSpec) -> Self:
-        return replace(self, model=self.model.resolved(self.head, only_images=spec.observation.only_images))
+        numbers = sum(leaf.size for leaf in (*spec.observation.leaves, *spec.action.leaves))
+        model = self.model.resolved(self.head, only_images=spec.observation.only_images, numbers=numbers)
+        return replace(self, model=model)
 
 
 class Weights(Struct, frozen=True, eq=False):

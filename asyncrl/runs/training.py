@@ -22,6 +22,7 @@ from asyncrl.learner.learner import Learner, LearnerState, open_learner
 from asyncrl.live import Command
 from asyncrl.policies.policy import Policy
 from asyncrl.policies.team import Team, for_users
+from asyncrl.policies.weights import Design
 from asyncrl.runners.collector import Delivery
 from asyncrl.runs.checkpoints.files import Stored
 from asyncrl.runs.checkpoints.keeper import Keeper
@@ -167,10 +168,9 @@ class Training:
             check_spaces(self._resumed, spec)
         config, spaces = self.config, [agent.observation for agent in (spec.agents or {"": spec}).values()]
         images, atari = any(space.has_images for space in spaces), self._launchers.training.source.is_atari
-        config = replace(config, algorithm=config.algorithm.resolved(images=images, atari=atari))
+        config = replace(config, algorithm=config.resolved_algorithm(images=images, atari=atari))
         if spec.agents is None:
-            model = config.model.resolved(config.algorithm.head, only_images=spec.observation.only_images)
-            config = replace(config, model=model)
+            config = replace(config, model=Design.of(config).resolved(spec).model)
         self.config, self._reviews.evaluator.opponents = config, evaluation_opponents(config)
         if self._resumed is None:
             return LearnerState(starting_lineup(config, spec))

@@ -104,5 +104,9 @@ def test_every_setting_is_explained():
 
 def test_an_algorithms_name_alone_merges_with_its_settings():
     Path("run.toml").write_text('env = "x"\nalgorithm = "DQN"')
-    for flags in ("x --algorithm dqn --algorithm.gamma 0.5", "x --algorithm.gamma 0.5 --algorithm dqn", "--config run.toml --algorithm.gamma 0.5"):
+    for flags in (
+        "x --algorithm dqn --algorithm.gamma 0.5",
+        "x --algorithm.gamma 0.5 --algorithm dqn",
+        "--config run.toml --algorithm.gamma 0.5",
+    ):
         assert config_from(flags.split()).algorithm == DQN(gamma=0.5)
