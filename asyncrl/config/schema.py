@@ -46,7 +46,7 @@ class Model(Section, frozen=True, kw_only=True):
             raise ConfigError("model.network is the whole network: leave out model.encoder and model.memory")
 
     def resolved(self, head: Head, *, only_images: bool, numbers: int) -> Self:
-        """A copy with the defaults filled in, for an env with so many `numbers` to observe and to act with."""
+        """A copy with the defaults filled in, given the `numbers` in an observation and an action."""
         usual: tuple[int, ...] = () if only_images and self.encoder is None else (64, 64)
         if head == "squashed":
             usual = (64, 64) if numbers <= _FEW_NUMBERS else (256, 256)

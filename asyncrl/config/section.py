@@ -68,7 +68,8 @@ def merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, An
     merged = dict(base)
     for key, value in overrides.items():
         under, over = base.get(key), value
-        if key == "algorithm" and key in base:  # a name alone stands for a table
+        # Beside a table of its settings, an algorithm's name alone stands for a table too.
+        if key == "algorithm" and (isinstance(under, Mapping) or isinstance(over, Mapping)):
             under, over = ({"name": side} if isinstance(side, str | type) else side for side in (under, over))
         merged[key] = (
             merge(under, over) if isinstance(under, Mapping) and isinstance(over, Mapping) else value

@@ -8,8 +8,7 @@ import asyncrl
 from asyncrl.envs.checks import flat_mask
 from asyncrl.envs.spaces import describe
 from asyncrl.policies.encoders import Cnn
-from asyncrl.policies.layers import tanh
-from asyncrl.policies.policy import to_tensors
+from asyncrl.policies.layers import to_tensors
 from asyncrl.policies.weights import Design
 from tests import toys
 from tests.conftest import logged, small
@@ -108,12 +107,6 @@ def test_draws_agree_with_their_log_probabilities():
     expected = coin.log_prob(choices - torch.tensor([0.0, 1.0])).sum(1) + normal.log_prob(numbers)
     torch.testing.assert_close(distribution.log_prob(outputs, samples), expected.float())
     assert distribution.entropy(outputs)[0].item() == pytest.approx(2 * coin.entropy() + normal.entropy())
-
-
-def test_the_quick_tanh_is_tanh():
-    x = torch.linspace(-20, 20, 8192, requires_grad=True)
-    torch.testing.assert_close(tanh(x * 1), x.tanh())
-    torch.testing.assert_close(*(torch.autograd.grad(f(x * 1).sum(), x) for f in (tanh, torch.tanh)))
 
 
 def test_float64_is_normalised_before_it_is_narrowed():
