@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from asyncrl.errors import AsyncRLError, ConfigError, EnvError, FormatError, TrainingError
     from asyncrl.events import EvaluationResult, Summary
     from asyncrl.policies.connectors import Connector
+    from asyncrl.policies.exporting import export_policy
     from asyncrl.policies.policy import Policy
     from asyncrl.policies.team import Team
     from asyncrl.runners.runner import Runner
@@ -61,6 +62,7 @@ _HOMES = {
     "errors": "AsyncRLError ConfigError EnvError FormatError TrainingError",
     "events": "EvaluationResult Summary",
     "policies.connectors": "Connector",
+    "policies.exporting": "export_policy",
     "policies.policy": "Policy",
     "policies.team": "Team",
     "runners.runner": "Runner",
@@ -110,6 +112,7 @@ __all__ = [
     "Trainer",
     "TrainingError",
     "evaluate",
+    "export_policy",
     "inject_faults",
     "load_config",
     "load_policy",

@@ -82,3 +82,27 @@ def tictactoe(context):
 
     faults = (asyncrl.Fault(**fault) for fault in context.get("faults", ()))
     return asyncrl.inject_faults(pettingzoo.make("aec", "classic/tictactoe-v3"), *faults, context=context)
+
+
+class Abrupt:
+    """In turns. After a move each, `opponent` has won, and both are gone with no turn to hear of it."""
+
+    possible_agents = np.array(["player", "opponent"])
+
+    def observation_space(self, agent):
+        return NARROW
+
+    def action_space(self, agent):
+        return CHOICE
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.agent_selection = ["player", "opponent"], "player"
+
+    def last(self):
+        return np.zeros(3), 0, False, False, {}
+
+    def step(self, action):
+        if self.agent_selection == "opponent":
+            self._cumulative_rewards = {"player": -1, "opponent": 5}
+            self.terminations, self.agents = dict.fromkeys(self.agents, True), []
+        self.agent_selection = "opponent"

@@ -6,15 +6,15 @@ from torch.nn.functional import mse_loss
 
 from asyncrl.actors.thread import check_cancelled
 from asyncrl.algorithms.algorithm import Algorithm, Setup
-from asyncrl.algorithms.batch import Batch, select, split
+from asyncrl.algorithms.batch import ROWS_AT_ONCE, Batch, select, split
 from asyncrl.algorithms.devices import send
 from asyncrl.algorithms.schedules import value_at
+from asyncrl.episodes.chunks import MASKS
 from asyncrl.errors import ConfigError
 from asyncrl.policies.layers import Tensors
 from asyncrl.policies.memory import CONTINUES
+from asyncrl.policies.own_modules import as_when_acting
 from asyncrl.seeding import derive_seed
-
-_ROWS_AT_ONCE = 1024
 
 
 class ActorCritic(Algorithm):
@@ -37,9 +37,10 @@ class ActorCritic(Algorithm):
     def rate(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """For each step: the policy's masked outputs, the value before it, and the value after it."""
         pieces = []
-        for piece in split(batch.inputs, max(self.settings.minibatch_size, _ROWS_AT_ONCE)):
+        for piece in split(batch.inputs, max(self.settings.minibatch_size, ROWS_AT_ONCE)):
             check_cancelled()
-            pieces.append(self.policy.network.with_critic(piece))
+            with as_when_acting(self.own_modules):
+                pieces.append(self.policy.network.with_critic(piece))
         outputs, critic_outputs = map(torch.cat, zip(*pieces, strict=True))
         values = self.policy.network.critic.values(critic_outputs)
         return (
@@ -51,7 +52,7 @@ class ActorCritic(Algorithm):
     def epochs(self, batch: Batch, steps: Tensors, count: int, env_steps: int) -> list[Tensors]:
         """Train `count` times on each row of `steps`, and return the last epoch's results."""
         self._entropy_coef.fill_(value_at(self.settings.entropy_coef, env_steps))
-        steps = steps | batch.samples | ({} if batch.masks is None else {"masks": batch.masks})
+        steps = steps | batch.samples | ({} if batch.masks is None else {MASKS: batch.masks})
         shuffler = torch.Generator().manual_seed(derive_seed(self.setup.seed, env_steps))
         for _ in range(count):
             results = [
@@ -80,7 +81,7 @@ class ActorCritic(Algorithm):
     def step(self, minibatch: Tensors) -> Tensors:
         distribution = self.policy.distribution
         outputs, critic_outputs = self.policy.network.with_critic(minibatch)
-        outputs = distribution.masked(outputs, minibatch.get("masks"))
+        outputs = distribution.masked(outputs, minibatch.get(MASKS))
         policy_loss, extras = self.policy_loss(distribution.log_prob(outputs, minibatch), minibatch)
         value_loss = mse_loss(critic_outputs, minibatch["value_targets"])
         loss = torch.add(policy_loss, value_loss, alpha=self.settings.value_coef)

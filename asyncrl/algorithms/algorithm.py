@@ -15,6 +15,7 @@ from asyncrl.config import AlgorithmSettings, Config
 from asyncrl.episodes.chunks import Chunks
 from asyncrl.events import Event
 from asyncrl.policies.layers import Tensors
+from asyncrl.policies.own_modules import own_modules
 from asyncrl.policies.policy import Policy
 
 
@@ -42,9 +43,13 @@ class Algorithm:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.policy, self.device = setup, setup.policy, setup.device
         self.settings = setup.config.algorithm
-        self.optimizer = Optimizer(self.policy.parameters(), self.settings.max_grad_norm)
+        self.optimizer = Optimizer(
+            [*self.policy.network.parameters(), *self.policy.distribution.parameters()],
+            self.settings.max_grad_norm,
+        )
         self.gradient_step = GradientStep(self.step, setup.device, setup.emit)
         """Calls `step`, as a CUDA graph on a GPU."""
+        self.own_modules = own_modules(self.policy.network)
         until = setup.config.stop.env_steps if self.settings.anneal else None
         self._learning_rate = annealed(self.settings.learning_rate, until)
 

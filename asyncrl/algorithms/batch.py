@@ -12,6 +12,9 @@ from asyncrl.episodes.chunks import Array, Chunks
 from asyncrl.policies.layers import Tensors
 from asyncrl.policies.player import mask_tensor
 
+ROWS_AT_ONCE = 1024
+"""For passes without gradients, so that those over pixels take bounded memory."""
+
 
 class Batch(Struct):
     """S steps and their S + C observations, on the learner's device."""

@@ -1,7 +1,8 @@
 """Behaviour cloning: make the recorded actions likelier."""
 
 from asyncrl import config
-from asyncrl.algorithms.replay import MASKS, ReplayAlgorithm
+from asyncrl.algorithms.replay import ReplayAlgorithm
+from asyncrl.episodes.chunks import MASKS
 from asyncrl.policies.layers import Tensors
 
 

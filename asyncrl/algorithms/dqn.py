@@ -9,13 +9,12 @@ from torch.nn.functional import mse_loss
 
 from asyncrl import config
 from asyncrl.algorithms.algorithm import Setup
-from asyncrl.algorithms.batch import split
-from asyncrl.algorithms.replay import MASKS, ReplayAlgorithm, following
+from asyncrl.algorithms.batch import ROWS_AT_ONCE, split
+from asyncrl.algorithms.replay import ReplayAlgorithm, following
 from asyncrl.algorithms.schedules import value_at
 from asyncrl.algorithms.target import Target
+from asyncrl.episodes.chunks import MASKS
 from asyncrl.policies.layers import Tensors
-
-_ROWS_AT_ONCE = 1024
 
 
 class DQN(ReplayAlgorithm):
@@ -39,7 +38,7 @@ class DQN(ReplayAlgorithm):
             self.target.follow(1.0)
             self._target_age.zero_()
         self._target_age += len(block["rewards"]) // self.settings.batch_size
-        values = torch.cat([self._value(after) for after in split(following(block), _ROWS_AT_ONCE)])
+        values = torch.cat([self._value(after) for after in split(following(block), ROWS_AT_ONCE)])
         targets = torch.addcmul(block["rewards"][:, None], block["discounts"][:, None], values)
         kept = {name: block[name] for name in (*(leaf.name for leaf in self.policy.inputs.leaves), "weights")}
         return kept | {"targets": targets, "actions": block[self._action][:, None]}

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 _ONE = torch.tensor(1.0)
+_MOST_STEPS_COUNTED = 1e6
 
 
 class Optimizer:
@@ -26,8 +27,9 @@ class Optimizer:
         self.learning_rate = self.weights.new_zeros(()) if learning_rate is None else learning_rate
         """Change it in place, with `fill_`."""
         self.steps = self.weights.new_zeros(())
-        """The steps taken, skipped ones not counted."""
-        self.used = False
+        """For Adam's bias correction. Skipped ones are not counted."""
+        self._steps_before = 0.0
+        self._tried = False
         for parameter, gradient in zip(
             self._parameters, _pieces(self._gradient, self._parameters), strict=True
         ):
@@ -37,9 +39,18 @@ class Optimizer:
         """The live tensors, to copy from or into."""
         return {"momentum": self._momentum, "variance": self._variance, "steps": self.steps}
 
+    def begin_batch(self) -> None:
+        # The correction has long been 1 by then, and a float32 would stop counting.
+        self._steps_before = self.steps.clamp_(max=_MOST_STEPS_COUNTED).item()
+
+    @property
+    def all_skipped(self) -> bool:
+        """Since `begin_batch`. Both wait for the device."""
+        return self._tried and self.steps.item() == self._steps_before
+
     def minimize(self, loss: Tensor) -> Tensor:
         """Take one step. Return the gradient's length before clipping: not finite if it was skipped."""
-        self.used = True
+        self._tried = True
         self._gradient.zero_()
         loss.backward()  # type: ignore[no-untyped-call]
         norm: Tensor = torch.linalg.vector_norm(self._gradient)

@@ -12,14 +12,14 @@ from asyncrl.algorithms.batch import split
 from asyncrl.algorithms.devices import send
 from asyncrl.config import ReplaySettings
 from asyncrl.episodes.buffer import EpisodesBuffer
-from asyncrl.episodes.chunks import Chunks, Columns
+from asyncrl.episodes.chunks import MASKS, Chunks, Columns
 from asyncrl.errors import ConfigError
 from asyncrl.events import Note
 from asyncrl.policies.from_env import Normalize
 from asyncrl.policies.layers import Tensors, to_tensors
+from asyncrl.policies.own_modules import as_when_acting
 from asyncrl.seeding import derive_seed
 
-MASKS = "masks"
 _NEXT = "next "
 _STEPS_A_BLOCK = 16
 _DRAW_BYTES = 32 << 20
@@ -113,7 +113,7 @@ class ReplayAlgorithm(Algorithm):
         results = []
         rows = _STEPS_A_BLOCK * settings.batch_size
         for start in range(0, steps * settings.batch_size, rows):
-            with torch.no_grad():
+            with torch.no_grad(), as_when_acting(self.own_modules):
                 prepared = self.prepare({name: column[start : start + rows] for name, column in draw.items()})
             results += [self.gradient_step(minibatch) for minibatch in split(prepared, settings.batch_size)]
         errors: list[Tensor] = [result.pop("errors") for result in results if "errors" in result]

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from asyncrl.algorithms.optimizer import flatten
 from asyncrl.policies.layers import settle
+from asyncrl.policies.own_modules import own_modules
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -17,10 +18,9 @@ class Target(Generic[M]):
         self.network = copy.deepcopy(original).requires_grad_(False).eval()
         self.weights, self._followed = flatten(list(self.network.parameters())), weights
         # Users' modules may keep running statistics, as batch norm does. Ours have only constants.
+        pairs = zip(own_modules(self.network), own_modules(original), strict=True)
         self._buffers = [
-            (self.network.get_buffer(name), buffer)
-            for name, buffer in original.named_buffers()
-            if "module." in name
+            both for ours, theirs in pairs for both in zip(ours.buffers(), theirs.buffers(), strict=True)
         ]
         settle(self.network)
 

@@ -7,7 +7,7 @@ import anyio
 from msgspec.structs import replace
 
 from asyncrl.config import Config, Faults
-from asyncrl.config.files import name_of
+from asyncrl.config.records import name_of
 from asyncrl.envs.leak_hunt import Hunt, hunt
 from asyncrl.envs.preflight import Findings, examine
 from asyncrl.machine import usable_cores

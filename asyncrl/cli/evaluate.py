@@ -12,7 +12,7 @@ import numpy as np
 
 from asyncrl.cli.console import ConsoleView, warn
 from asyncrl.config import PPO, Config, load_config
-from asyncrl.config.files import is_description, plain
+from asyncrl.config.records import is_description, plain
 from asyncrl.config.section import merge
 from asyncrl.envs.errands import render
 from asyncrl.envs.pool import EnvPool

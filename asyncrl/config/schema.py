@@ -281,5 +281,9 @@ class Config(Section, frozen=True, kw_only=True):
             raise ConfigError(
                 "stop.episode_return needs a training env: with a recording, use stop.eval_return"
             )
+        if self.algorithm.plays_back and self.connectors.policy_to_env:
+            raise ConfigError(
+                "connectors.policy_to_env cannot be undone for a recording's actions: leave it out"
+            )
         if self.deterministic and self.runners.placement != "task":
             raise ConfigError('deterministic needs runners.placement = "task": other runners race each other')

@@ -21,8 +21,13 @@ def is_multi_agent(env: Any) -> bool:
     return callable(getattr(env, "observation_space", None))
 
 
+def possible_agents(env: Any) -> list[Any]:
+    agents = getattr(env, "possible_agents", None)
+    return [] if agents is None else list(agents)
+
+
 def describe_agents(env: Any) -> EnvSpec:
-    agents = getattr(env, "possible_agents", None) or ()
+    agents = possible_agents(env)
     known = {str(agent): describe(env.observation_space(agent), env.action_space(agent)) for agent in agents}
     return EnvSpec(NO_SPACE, NO_SPACE, agents=known)
 
@@ -136,7 +141,9 @@ class AgentsInstance(Instance):
             if self._awaits:
                 await result
         for agent in [agent for agent in self._lives if agent not in env.agents]:
-            self._finish(agent, None, None, terminated=False)
+            # It has left without the turn in which `last` would have told of its end.
+            self._pay(agent, getattr(env, "_cumulative_rewards", _NOBODY).get(agent, 0.0))
+            self._finish(agent, None, None, getattr(env, "terminations", _NOBODY).get(agent))
         return bool(env.agents)
 
     def _pay(self, agent: Any, reward: Any) -> None:

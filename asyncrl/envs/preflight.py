@@ -12,7 +12,7 @@ from gymnasium.vector import VectorEnv
 from msgspec import Struct
 
 from asyncrl.config import Config
-from asyncrl.envs.agents import is_multi_agent
+from asyncrl.envs.agents import is_multi_agent, possible_agents
 from asyncrl.envs.hosts.launcher import Launcher
 from asyncrl.envs.layout import needs_own_host
 from asyncrl.envs.protocol import is_async_env
@@ -112,7 +112,7 @@ async def _wrong_dtypes(walker: Walker, boxes: dict[str, spaces.Box]) -> dict[st
 
 def _spaces(env: Any) -> tuple[Any, Any]:
     if is_multi_agent(env):
-        agents = getattr(env, "possible_agents", None) or ()
+        agents = possible_agents(env)
         of = [
             {str(agent): space(agent) for agent in agents} or "as its agents join"
             for space in (env.observation_space, env.action_space)

@@ -9,7 +9,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import load_env_creator
 
-from asyncrl.config.files import name_of
+from asyncrl.config.records import name_of
 from asyncrl.envs.context import EnvContext
 from asyncrl.envs.names import resolve
 from asyncrl.envs.protocol import is_async_env

@@ -14,6 +14,8 @@ S = TypeVar("S", bound=Struct)
 Array = NDArray[Any]
 Columns = dict[str, Array]
 """One array for each leaf of a space, by the leaf's name, with the same number of rows in each."""
+MASKS = "masks"
+"""The name of the action masks, where they travel among other columns."""
 
 
 class Chunks(Struct, frozen=True, eq=False):

@@ -12,6 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from asyncrl.episodes import codec
+from asyncrl.episodes.chunks import MASKS
 from asyncrl.episodes.episode import Episode
 from asyncrl.episodes.framing import Format, TornError, read_frame, write_frame
 from asyncrl.episodes.intake import Schema, to_chunks
@@ -19,7 +20,6 @@ from asyncrl.episodes.joining import join_parts
 from asyncrl.episodes.nesting import nest
 from asyncrl.errors import ConfigError, FormatError
 
-MASKS = "masks"
 _PART_BYTES = 256 << 20
 _FORMAT = Format("recording", b"asyncrl-episodes", 1)
 

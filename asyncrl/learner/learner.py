@@ -13,8 +13,9 @@ from asyncrl.actors.channel import Channel
 from asyncrl.actors.stopwatch import Stopwatch
 from asyncrl.actors.thread import WorkerThread
 from asyncrl.algorithms.algorithm import Setup
-from asyncrl.algorithms.devices import claim_thread, repeatable
+from asyncrl.algorithms.devices import repeatable
 from asyncrl.algorithms.replay import ReplayAlgorithm
+from asyncrl.algorithms.threads import claim_thread
 from asyncrl.config import Config
 from asyncrl.episodes.buffer import EpisodesBuffer
 from asyncrl.episodes.chunks import Chunks, Columns, concatenate

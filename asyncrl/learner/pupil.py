@@ -19,14 +19,14 @@ from asyncrl.policies.to_learner import ToLearner
 
 _ALGORITHMS = {"ppo": PPO, "impala": IMPALA, "dqn": DQN, "sac": SAC, "bc": BC}
 _FRUITLESS_BATCHES = 5
+_TO_LEARNER = "connectors.to_learner."
 
 
 class Pupil:
     def __init__(self, setup: Setup) -> None:
         config, policy, device = setup.config, setup.policy, setup.device
         self.policy, self._emit = policy, setup.emit
-        policy.network.train().requires_grad_().to(device)
-        policy.distribution.requires_grad_().to(device)
+        policy.unfreeze(device)
         kind = load("algorithm.name", config.algorithm.name, _ALGORITHMS)
         self.algorithm: Algorithm = kind(setup)
         settle(policy)
@@ -36,14 +36,12 @@ class Pupil:
 
     def learn(self, chunks: Chunks, env_steps: int, new_steps: int) -> int:
         """Return the updates made. Raises `TrainingError` if gradients stay non-finite."""
-        steps_before = self.algorithm.optimizer.steps.clone()
+        self.algorithm.optimizer.begin_batch()
         updates, metrics = self.algorithm.learn(self._to_learner.rework(chunks), env_steps, new_steps)
         values = {name: float(value) for name, value in metrics.items()}  # the first wait for the device
         self.metrics |= {name: value if math.isfinite(value) else None for name, value in values.items()}
         if updates:
-            self._judge(
-                skipped=bool(self.algorithm.optimizer.steps == steps_before and self.algorithm.optimizer.used)
-            )
+            self._judge(skipped=self.algorithm.optimizer.all_skipped)
         return updates
 
     def state(self) -> Columns:
@@ -52,6 +50,8 @@ class Pupil:
 
     def restore(self, state: Columns) -> None:
         for name, tensor in self._live_state().items():
+            if name not in state and name.startswith(_TO_LEARNER):
+                continue  # a connector that has been added since
             if name not in state or state[name].shape != tensor.shape:
                 raise ConfigError(
                     f"the stored run has no {name} of shape {tuple(tensor.shape)}: use another run_dir"
@@ -59,7 +59,7 @@ class Pupil:
             tensor.detach().copy_(torch.from_numpy(state[name]))
 
     def _live_state(self) -> Tensors:
-        return self.algorithm.state() | self._to_learner.state_dict(prefix="connectors.to_learner.")
+        return self.algorithm.state() | self._to_learner.state_dict(prefix=_TO_LEARNER)
 
     def _judge(self, *, skipped: bool) -> None:
         self._fruitless_batches = self._fruitless_batches + 1 if skipped else 0

@@ -2,15 +2,14 @@
 
 import copy
 from collections.abc import Iterable
-from typing import TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 
 from asyncrl.envs.spaces import Space
+from asyncrl.episodes.chunks import Array, Columns, take
 from asyncrl.errors import ConfigError
-from asyncrl.policies.layers import Tensors
+from asyncrl.policies.layers import Tensors, to_tensors
 
-Column = TypeVar("Column")
 REWARD = "reward"
 
 
@@ -26,6 +25,8 @@ class Connector(nn.Module):
 
     looks_back = False
     """From env to policy: also get the `reward` that came with the observation, and the last `action`."""
+    reads: list[str] | None = None
+    """From env to policy: the columns that `learn` needs. Default: every observation column."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -62,6 +63,7 @@ class Pipeline(nn.Module):
         self.memory: Tensors = {}
         self._learners: dict[int, list[str]] = {}
         """For each connector that learns, the columns that it reads."""
+        self._unchecked: dict[int, Space] = {}
 
     @property
     def looks_back(self) -> bool:
@@ -70,9 +72,9 @@ class Pipeline(nn.Module):
     def bind(self, observations: Space, actions: Space) -> Space:
         for place, connector in enumerate(self.steps):
             names = [leaf.name for leaf in observations.leaves]
-            observations = connector.bind(observations, actions)
+            self._unchecked[place] = observations = connector.bind(observations, actions)
             if type(connector).learn is not Connector.learn:
-                self._learners[place] = getattr(connector, "reads", names)
+                self._learners[place] = names if connector.reads is None else connector.reads
             for name in self.memory.keys() & connector.memory.keys():
                 raise ConfigError(f"connectors.env_to_policy: two connectors have a memory named {name!r}")
             self.memory |= connector.memory
@@ -88,17 +90,27 @@ class Pipeline(nn.Module):
                     f"{place}:{name}": changed[name] for name in self._learners[place] if name in changed
                 }
             changed |= connector.forward(columns | changed)
+            if place in self._unchecked:
+                self._check(place, columns | changed)
         return changed | seen
 
-    def seen_by(self, place: int, raw: dict[str, Column], changed: dict[str, Column]) -> dict[str, Column]:
+    def _check(self, place: int, columns: Tensors) -> None:
+        """Once, that a connector gives the shapes that its `bind` promised."""
+        for leaf in self._unchecked[place].leaves:
+            if (shape := tuple(columns[leaf.name].shape[1:]) if leaf.name in columns else None) != leaf.shape:
+                raise ConfigError(
+                    f"connectors.env_to_policy: {type(self.steps[place]).__name__} gave {leaf.name} rows of "
+                    f"shape {shape}, and its `bind` says {leaf.shape}"
+                )
+        self._unchecked.pop(place, None)
+
+    def seen_by(self, place: int, raw: Columns, changed: Columns) -> Columns:
         """What the connector at `place` was given, out of what went into `forward` and what came out."""
         return {
             name: changed[key] if (key := f"{place}:{name}") in changed else raw[name]
             for name in self._learners[place]
         }
 
-    def learn(self, raw: Tensors, changed: Tensors, rows: Tensor) -> None:
+    def learn(self, raw: Columns, changed: Columns, rows: Array) -> None:
         for place in self._learners:
-            self.steps[place].learn(
-                {k: v.index_select(0, rows) for k, v in self.seen_by(place, raw, changed).items()}
-            )
+            self.steps[place].learn(to_tensors(take(self.seen_by(place, raw, changed), rows)))

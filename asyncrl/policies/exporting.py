@@ -76,7 +76,7 @@ class _Standalone(nn.Module):
         return torch.cat(pieces, 1)
 
 
-def export_policy(policy: Policy, kind: Literal["pt2", "onnx"]) -> bytes:
+def export_policy(policy: Policy, kind: Literal["pt2", "onnx"] = "pt2") -> bytes:
     """A torch.export or ONNX file's content: raw observations in, greedy env-ready actions out."""
     if kind == "onnx" and not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
         raise ConfigError("exporting to ONNX needs the onnx extra: pip install onnx onnxscript")

@@ -9,10 +9,9 @@ from asyncrl.envs.spaces import BoxLeaf, ChoiceLeaf, ImageLeaf, Leaf, Space
 from asyncrl.errors import ConfigError
 from asyncrl.policies.connectors import REWARD, Connector
 from asyncrl.policies.layers import Tensors
-from asyncrl.policies.moments import RunningMoments
+from asyncrl.policies.moments import SMALLEST_VARIANCE, RunningMoments
 
 _NORMALIZED_LIMIT = 10.0
-_SMALLEST_VARIANCE = 1e-8
 _MOST_FRAMES = 256
 
 
@@ -21,18 +20,15 @@ class Normalize(Connector):
 
     def bind(self, observations: Space, actions: Space) -> Space:
         leaves = [leaf for leaf in observations.leaves if _has_no_scale(leaf)]
-        self.reads = [leaf.name for leaf in leaves]
-        self._scales = [_Scale(leaf.shape) for leaf in leaves]
-        self.scales = nn.ModuleList(self._scales)
+        self._scales = {leaf.name: _Scale(leaf.shape) for leaf in leaves}
+        self.reads, self.scales = list(self._scales), nn.ModuleList(self._scales.values())
         return observations
 
     def forward(self, columns: Tensors) -> Tensors:
-        return {
-            name: scale.forward(columns[name]) for name, scale in zip(self.reads, self._scales, strict=True)
-        }
+        return {name: scale.forward(columns[name]) for name, scale in self._scales.items()}
 
     def learn(self, columns: Tensors) -> None:
-        for name, scale in zip(self.reads, self._scales, strict=True):
+        for name, scale in self._scales.items():
             scale.update(columns[name])
 
 
@@ -53,7 +49,7 @@ class _Scale(RunningMoments):
 
     def update(self, batch: Tensor) -> None:
         super().update(batch)
-        self.factor.copy_((self.variance + _SMALLEST_VARIANCE).rsqrt())
+        self.factor.copy_((self.variance + SMALLEST_VARIANCE).rsqrt())
         self.offset.copy_(-self.mean * self.factor)
 
 

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+SMALLEST_VARIANCE = 1e-8
+
 
 class RunningMoments(nn.Module):
     """Kept in float64. With `memory`, older batches fade, so that about that many count at a time."""

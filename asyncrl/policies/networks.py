@@ -9,12 +9,11 @@ from asyncrl.envs.spaces import Space
 from asyncrl.policies.encoders import build_encoder
 from asyncrl.policies.layers import Mlp, Tensors
 from asyncrl.policies.memory import CONTINUES, STATE, Lstm
-from asyncrl.policies.moments import RunningMoments
+from asyncrl.policies.moments import SMALLEST_VARIANCE, RunningMoments
 from asyncrl.policies.own_modules import OwnModule, width_of
 from asyncrl.policies.weights import Design
 
 _RETURN_MEMORY_BATCHES = 30
-_SMALLEST_VARIANCE = 1e-8
 
 
 class Critic(nn.Module):
@@ -49,7 +48,7 @@ class Critic(nn.Module):
 
     @property
     def _deviation(self) -> Tensor:
-        return (self.returns.variance + _SMALLEST_VARIANCE).sqrt()
+        return (self.returns.variance + SMALLEST_VARIANCE).sqrt()
 
 
 class Dueling(Mlp):

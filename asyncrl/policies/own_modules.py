@@ -2,6 +2,8 @@
 
 import copy
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -27,6 +29,7 @@ class OwnModule(nn.Module):
             torch.default_generator.manual_seed(seed)
             module = build(setting, part, nn.Module, {}, space.to_gymnasium(), *arguments)
             self.module = copy.deepcopy(module) if module is part else module
+            self._trainable = [parameter for parameter in self.parameters() if parameter.requires_grad]
             try:
                 with torch.no_grad():
                     self.example = self.eval().call(example_columns(space))
@@ -35,6 +38,11 @@ class OwnModule(nn.Module):
                 raise ConfigError(
                     f"{setting} fails on a batch of {_EXAMPLE_ROWS} observations: {problem}"
                 ) from error
+
+    def freeze_as_built(self) -> None:
+        self.requires_grad_(False)
+        for parameter in self._trainable:
+            parameter.requires_grad_()
 
     def call(self, inputs: Tensors) -> Any:
         columns = {
@@ -52,6 +60,22 @@ class OwnEncoder(OwnModule):
     def forward(self, inputs: Tensors) -> Tensor:
         features: Tensor = self.call(inputs)
         return features
+
+
+def own_modules(network: nn.Module) -> list[OwnModule]:
+    return [module for module in network.modules() if isinstance(module, OwnModule)]
+
+
+@contextmanager
+def as_when_acting(modules: list[OwnModule]) -> Iterator[None]:
+    """With no dropout, and no learning by batch norm."""
+    for module in modules:
+        module.eval()
+    try:
+        yield
+    finally:
+        for module in modules:
+            module.train()
 
 
 def width_of(output: Any, demand: str, expected: int | None = None) -> int:

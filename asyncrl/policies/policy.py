@@ -10,12 +10,14 @@ from torch import Tensor, nn
 from asyncrl.config.imports import build
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.episodes.chunks import Chunks, Columns
+from asyncrl.errors import ConfigError
 from asyncrl.policies import from_env
 from asyncrl.policies.connectors import REWARD, Connector, Pipeline
 from asyncrl.policies.distributions import ActionDistribution
 from asyncrl.policies.layers import Tensors, copy_out, initialize, to_arrays, to_tensors
 from asyncrl.policies.memory import STATE
 from asyncrl.policies.networks import build_network
+from asyncrl.policies.own_modules import own_modules
 from asyncrl.policies.player import Player, blank_samples
 from asyncrl.policies.to_env import fitters
 from asyncrl.policies.weights import SOLO, Design, Lineup, Weights
@@ -60,6 +62,13 @@ class Policy(nn.Module):
     @classmethod
     def restore(cls, weights: Weights, version: int = 0) -> "Policy":
         policy = cls(weights.spec, weights.design, None)
+        shapes = {name: tuple(tensor.shape) for name, tensor in policy.state_dict().items()}
+        stored = {name: array.shape for name, array in weights.state.items()}
+        for name, _ in sorted(shapes.items() ^ stored.items()):
+            raise ConfigError(
+                f"the model or a connector has changed since the policy was saved: {name} was "
+                f"{stored.get(name, 'absent')}, and is now {shapes.get(name, 'absent')}"
+            )
         policy.load(weights)
         policy.version = version
         return policy
@@ -124,6 +133,13 @@ class Policy(nn.Module):
                 samples[name][rows] = column[rows]
         return samples
 
+    def unfreeze(self, device: torch.device) -> None:
+        """Ready it for learning on `device`. What the user's own modules had frozen stays so."""
+        for part in (self.network, self.distribution):
+            part.to(device).train().requires_grad_()
+        for module in own_modules(self.network):
+            module.freeze_as_built()
+
     def explore(self, randomness: float) -> None:
         self.randomness.fill_(randomness)
         self._randomness = randomness
@@ -131,9 +147,7 @@ class Policy(nn.Module):
     def learn(self, chunks: Chunks) -> None:
         """Update all that is learned from experience without gradients."""
         # From the observations that were acted on: one that lies on a chunk boundary counts once.
-        self.from_env.learn(
-            to_tensors(chunks.observations), to_tensors(chunks.inputs), torch.from_numpy(chunks.step_rows)
-        )
+        self.from_env.learn(chunks.observations, chunks.inputs, chunks.step_rows)
         if not chunks.masks.all():
             self.has_seen_masks.fill_(True)
 

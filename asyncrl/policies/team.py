@@ -30,7 +30,7 @@ class Team(Mapping[str, Policy]):
 
     def policy_for(self, agent: object = None) -> Policy:
         """`agent` may be left out where there is one policy. Raises `ValueError` if it has none."""
-        name = self._names[0] if len(self) == 1 else self.roles.get(str(agent))
+        name = self.roles.get(str(agent), self._names[0] if len(self) == 1 else None)
         if name not in self._names:
             raise ValueError(
                 f"no policy is known for agent={agent!r}: give one of the agents {list(self.roles)}, "

@@ -50,7 +50,7 @@ class ScaleBox(Connector):
         return {self._leaf.name: actions if actions.dtype is self._dtype else actions.to(self._dtype)}
 
     def inverse(self, actions: Tensors) -> Tensors:
-        flat = actions[self._leaf.name].reshape(-1, self._leaf.size)
+        flat = actions[self._leaf.name].reshape(-1, self._leaf.size).double().clamp(self.low, self.high)
         return {self._leaf.name: ((flat - self.centre) / self.radius.clamp(min=1e-30)).float()}
 
 

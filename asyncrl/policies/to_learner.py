@@ -1,14 +1,16 @@
 """The connectors from episodes to learner, which change the rewards that are trained on."""
 
 import math
+from typing import Any
 
 from msgspec.structs import replace
+from torch import nn
 
 from asyncrl.config import Config
 from asyncrl.config.imports import build
 from asyncrl.episodes.chunks import Chunks, take
 from asyncrl.errors import ConfigError
-from asyncrl.policies.connectors import REWARD, Connector, Pipeline
+from asyncrl.policies.connectors import REWARD, Connector
 from asyncrl.policies.layers import Tensors, to_tensors
 
 
@@ -33,7 +35,7 @@ class ScaleRewards(Connector):
 BUILT_IN = {"clip_rewards": ClipRewards, "scale_rewards": ScaleRewards}
 
 
-class ToLearner(Pipeline):
+class ToLearner(nn.ModuleList):
     """Its columns have a row for each step: the reward, the action, and the observations before and after."""
 
     def __init__(self, config: Config) -> None:
@@ -43,11 +45,12 @@ class ToLearner(Pipeline):
         )
 
     def rework(self, chunks: Chunks) -> Chunks:
-        if not self.steps:
+        connectors: list[Any] = list(self)
+        if not connectors:
             return chunks
         columns = {REWARD: chunks.rewards, "terminated": chunks.is_terminal, **chunks.actions}
         if any(
-            type(connector) not in BUILT_IN.values() for connector in self.steps
+            type(connector) not in BUILT_IN.values() for connector in connectors
         ):  # pixels are dear to copy
             rows = chunks.step_rows
             columns |= take(chunks.observations, rows)
@@ -55,9 +58,14 @@ class ToLearner(Pipeline):
                 f"next {name}": column for name, column in take(chunks.observations, rows + 1).items()
             }
         tensors = to_tensors(columns)
-        for connector in self.steps:
+        for connector in connectors:
             connector.learn(tensors)
             tensors |= connector.forward(tensors)
+            if (shape := tuple(tensors[REWARD].shape)) != (chunks.steps,):
+                name = type(connector).__name__
+                raise ConfigError(
+                    f"connectors.to_learner: {name} gave {chunks.steps} steps a reward of shape {shape}"
+                )
         return replace(chunks, rewards=tensors[REWARD].detach().double().numpy())
 
 

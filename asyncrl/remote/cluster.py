@@ -10,10 +10,14 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import anyio
+
 from asyncrl.actors.thread import run_in_thread
 from asyncrl.errors import ConfigError
 from asyncrl.remote import outpost
 from asyncrl.remote.messages import RunnerLost
+
+_ORPHANS_S = 4.0
 
 _users: list[object] = []
 """The runs that share a connection which we made, and so must close."""
@@ -30,7 +34,8 @@ async def connected() -> AsyncIterator[None]:
         await run_in_thread(_connect, user)
         yield
     finally:
-        _disconnect(user)
+        with anyio.CancelScope(shield=True):
+            await run_in_thread(_disconnect, user)
 
 
 @asynccontextmanager
@@ -41,6 +46,10 @@ async def open_actor() -> AsyncIterator["_ActorLink"]:
     actor = await run_in_thread(options(_Actor).remote, sys.path, str(Path.cwd()))
     try:
         yield _ActorLink(actor)
+    except RunnerLost:
+        ray.kill(actor)
+        await anyio.sleep(_ORPHANS_S)  # its envs may hold ports that their replacements need
+        raise
     finally:
         ray.kill(actor)
 

@@ -19,7 +19,8 @@ from asyncrl.actors.gate import Gate
 from asyncrl.actors.latest import Latest
 from asyncrl.actors.stopwatch import Stopwatch
 from asyncrl.actors.supervisor import unwrapped_errors
-from asyncrl.algorithms.devices import choose_device, single_threaded
+from asyncrl.algorithms.devices import choose_device
+from asyncrl.algorithms.threads import single_threaded
 from asyncrl.callbacks import Hooks
 from asyncrl.envs.errands import Errand
 from asyncrl.envs.hosts.launcher import Launcher

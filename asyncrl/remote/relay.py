@@ -1,109 +1,30 @@
-"""The trainer's side: it joins each remote runner's link to the run's own ports."""
+"""The trainer's side: it joins a remote runner's link to the run's own ports."""
 
 import asyncio
 import pickle
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, ExitStack, suppress
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
 import anyio
 import cloudpickle
 import numpy as np
-import torch
 from msgspec.structs import replace
 
 from asyncrl.actors.channel import Channel
-from asyncrl.actors.supervisor import unwrapped_errors
-from asyncrl.config import PPO, Config, Evaluation, Stop
 from asyncrl.envs.errands import Errand
-from asyncrl.envs.hosts.launcher import Launcher
-from asyncrl.envs.hosts.shipping import pack
 from asyncrl.envs.roster import Roster
 from asyncrl.envs.spaces import EnvSpec
-from asyncrl.errors import ConfigError
 from asyncrl.live import SlotStatus
 from asyncrl.policies.weights import Lineup
-from asyncrl.remote.messages import Link, Orders, Report, RunnerLost, Start
+from asyncrl.remote.messages import Link, Orders, Report, RunnerLost
 from asyncrl.runners.collector import Delivery
 from asyncrl.runners.feeding import Ports
 from asyncrl.runners.pacing import Account
 
-OpenLink = Callable[[], AbstractAsyncContextManager[Link]]
 
-_LEAST_SILENCE_S = 10.0
-_CLOSE_S = 4.0
-
-
-class Dispatcher:
-    """Paces remote runners with grants: each allows a share of one batch, and is answered by its steps.
-
-    A grant goes to whichever runner has the fewest, so a slow or stuck one holds the others up least.
-    """
-
-    def __init__(self, config: Config, launcher: Launcher, device: torch.device, open_link: OpenLink) -> None:
-        batch_steps, runners = config.algorithm.batch_steps, config.runners.num_env_runners
-        self._grant_steps = next(
-            n for n in range(max(1, batch_steps // runners), 0, -1) if batch_steps % n == 0
-        )
-        self._faults, self._open_link, self._relays = config.faults, open_link, list[_Relay]()
-        self._is_inline, self._launcher = launcher.mode == "inline", launcher
-        self._device = (
-            str(device) if config.runners.placement == "process" or device.type == "cpu" else "auto"
-        )
-        # The env travels by itself, and the rest is of no use to a runner.
-        self._config = replace(
-            config, env="shipped", env_config={}, algorithm=PPO(), evaluation=Evaluation(), stop=Stop()
-        )
-        self._env = pack(launcher.source)
-
-    async def work(self, roster: Roster, ports: Ports) -> None:
-        """One life of a runner. It runs until it is cancelled, or fails."""
-        start = Start(
-            self._config, self._env, roster, self._device, str(self._launcher.logs), self._grant_steps
-        )
-        try:
-            message = cloudpickle.dumps(start)
-        except Exception as error:
-            placement = self._config.runners.placement
-            raise ConfigError(
-                f'runners.placement = "{placement}" needs a config that can be pickled: {error}'
-            ) from None
-        async with self._open_link() as link:
-            with anyio.move_on_after(self._faults.start_timeout_s):
-                await link.send(message)
-            with ports.pacer.account(asyncio.Event()) as account, ExitStack() as joined, unwrapped_errors():
-                relay = _Relay(link, roster, ports, account, self._grant_steps)
-                try:
-                    async with anyio.create_task_group() as group:
-                        group.start_soon(relay.send_orders, self._deal)
-                        group.start_soon(relay.forward)
-                        await self._listen(relay, ports, joined)
-                finally:
-                    with anyio.move_on_after(_CLOSE_S, shield=True):
-                        await relay.dismiss()
-
-    async def _listen(self, relay: "_Relay", ports: Ports, joined: ExitStack) -> None:
-        faults, patience_s = self._faults, self._faults.start_timeout_s
-        while True:
-            report = await relay.receive(max(patience_s, _LEAST_SILENCE_S))
-            if report.error is not None:
-                raise report.error
-            if report.spec is not None:
-                joined.enter_context(ports.join(relay))
-                self._relays.append(relay)
-                joined.callback(self._relays.remove, relay)
-                # An inline env blocks its runner for as long as any of its calls takes.
-                patience_s = (
-                    max(patience_s, faults.reset_timeout_s) if self._is_inline else faults.step_timeout_s
-                )
-
-    def _deal(self, ports: Ports) -> None:
-        while self._relays and ports.lineup.value is not None and ports.pacer.allowance >= self._grant_steps:
-            min(self._relays, key=lambda relay: relay.outstanding).grant()
-
-
-class _Relay:
+class Relay:
     """Stands in for a remote runner's pool."""
 
     spec: EnvSpec
@@ -227,7 +148,8 @@ class _Relay:
         self._account.wake.set()
 
     def _update_account(self, sent: int = 0) -> None:
-        held = self._arrived_steps + self._last.steps_held
-        self._ports.pacer.update(
-            self._account, in_flight=max(0, self.outstanding - held), held=held, sent=sent
-        )
+        # A VectorEnv may overshoot its grants, and a runner with no working env cannot use its own. Neither
+        # may keep the next grant from being dealt.
+        promised = max(0, self.outstanding) if self.healthy else self._arrived_steps
+        held = min(promised, self._arrived_steps + self._last.steps_held)
+        self._ports.pacer.update(self._account, in_flight=promised - held, held=held, sent=sent)

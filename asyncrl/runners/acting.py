@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from asyncrl.actors.thread import WorkerThread
-from asyncrl.algorithms.devices import claim_thread, send
+from asyncrl.algorithms.devices import send
+from asyncrl.algorithms.threads import claim_thread
 from asyncrl.envs.board import STARTED
 from asyncrl.envs.results import Results
 from asyncrl.episodes.chunks import Array, Columns

@@ -15,16 +15,14 @@ from asyncrl.episodes.chunks import Array, Columns
 from asyncrl.episodes.episode import End, Episode
 from asyncrl.episodes.score import Score
 from asyncrl.errors import ConfigError
-from asyncrl.policies.player import Decisions
 from asyncrl.policies.weights import SNAPSHOT_MARK, Lineup, Weights
 from asyncrl.runners.bench import Bench, Label
-from asyncrl.runners.casting import OPPONENT, Cast, Casting
+from asyncrl.runners.casting import Cast, Casting
 from asyncrl.runners.collector import Harvest
 from asyncrl.runners.lane import Lane
 from asyncrl.runners.recorder import Recorder
 
 _MOST_POLICIES = 1024
-_NO_ROWS = np.zeros(0, np.intp)
 
 
 @dataclass(slots=True, eq=False)
@@ -43,6 +41,7 @@ class _Game:
     to_move: list[_Seat] = field(default_factory=list)
     returns: dict[str, float] = field(default_factory=dict)
     """Of the lives that are over, by policy."""
+    opponents_return: float = 0.0
 
 
 class Agents:
@@ -100,9 +99,10 @@ class Agents:
         game = self._games.pop(slot)
         score.metrics |= {f"return/{name}": total for name, total in game.returns.items()}
         if game.cast.side is not None:
-            theirs = game.returns.get(OPPONENT, 0.0)
+            theirs = game.opponents_return
             ours = score.episode_return - theirs
             score.metrics |= {
+                "games/opponents_return": theirs,
                 "games/won": float(ours > theirs),
                 "games/drawn": float(ours == theirs),
                 "games/lost": float(ours < theirs),
@@ -124,7 +124,6 @@ class Agents:
 
     def take(self, steps: int, *, as_episodes: bool) -> Iterator[Harvest]:
         """The lanes give all that they hold, which may be a few turns more than those of `steps`."""
-        self.recorder.add_decisions(_NO_ROWS, Decisions({}, {}, _NO_ROWS), _NO_ROWS, 0)
         harvest = Harvest(0, [], [])
         for chunks in self.recorder.take(steps):
             harvest.env_steps += chunks.steps
@@ -167,9 +166,10 @@ class Agents:
         for game, seat in left:
             del game.seats[seat.life]
             seat.bench.vacate(seat.index)
-            is_ours = game.cast.side is None or seat.agent in game.cast.side
-            name = seat.bench.lane.name if is_ours else OPPONENT
-            game.returns[name] = game.returns.get(name, 0.0) + seat.total
+            if game.cast.side is None or seat.agent in game.cast.side:
+                game.returns[seat.bench.lane.name] = game.returns.get(seat.bench.lane.name, 0.0) + seat.total
+            else:
+                game.opponents_return += seat.total
 
     def _seat(self, game: _Game, turn: Turn, kind: Kind) -> _Seat:
         name = self._casting.policy_for(game.cast, turn.agent, kind.spec)

@@ -42,7 +42,7 @@ class Casting:
         self._mapping = load(
             _SETTING, settings.policy_mapping, {name: name for name in ("by_spaces", "per_agent")}
         )
-        self._takes_id = callable(self._mapping) and len(inspect.signature(self._mapping).parameters) > 1
+        self._takes_id = _takes_two(self._mapping)
         self._shared_names = _shared_names(self._agents)
         self._opponent = (config.evaluation.opponent or RANDOM * settings.self_play) if in_evaluation else ""
         self._self_play = settings.self_play and not in_evaluation
@@ -141,6 +141,14 @@ def only_fit(candidates: Mapping[str, Weights], spec: EnvSpec, source: str) -> W
             f"{source} has {len(fitting)} policies for {observing}: give it the same name as ours"
         )
     return fitting[0]
+
+
+def _takes_two(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind(None, None)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _shared_names(agents: Mapping[str, EnvSpec]) -> dict[str, str]:

@@ -11,9 +11,9 @@ from asyncrl.actors.thread import WorkerThread
 from asyncrl.config import ReplaySettings
 from asyncrl.envs.checks import MASK_KEY, ValueCheck, flat_mask
 from asyncrl.envs.spaces import ChoiceLeaf, EnvSpec, Space
-from asyncrl.episodes.chunks import Array, Chunks, Columns, concatenate, take
+from asyncrl.episodes.chunks import MASKS, Array, Chunks, Columns, concatenate, take
 from asyncrl.episodes.episode import OPEN, Episode
-from asyncrl.episodes.recording import MASKS, read_columns
+from asyncrl.episodes.recording import read_columns
 from asyncrl.errors import ConfigError, FormatError
 from asyncrl.policies.layers import to_arrays, to_tensors
 from asyncrl.policies.player import Players

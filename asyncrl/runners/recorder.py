@@ -126,6 +126,7 @@ class Recorder:
         if not self._size:
             return
         arrivals = self._arrivals
+        self._decisions.make_room(self._size)  # a multi-agent env's own steps have no decisions
         cut = (
             self._size
             if steps >= self.steps

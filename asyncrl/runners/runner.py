@@ -44,6 +44,7 @@ class Runner:
         self.lineup, self.hooks = lineup, hooks
         self.score: Scorekeeper | None = None
         self.states = np.full(pool.size, DOWN, np.uint8)
+        self.is_waiting = False
         self._watcher = self.recorder.transcripts and Watcher(hooks, self.recorder.transcripts)
         self._returns = np.zeros(pool.size)
         self._faults, self.lockstep = config.faults, config.deterministic
@@ -54,11 +55,13 @@ class Runner:
 
     async def wait(self) -> None:
         """Wait until there may be something to receive. A deterministic run waits for every env."""
+        self.is_waiting = True
         await self.pool.wait()
         while not self.pool.failed and (self.pool.gathering or (self.lockstep and not self.pool.settled)):
             if not self.pool.gathering:
                 self.pool.submit()
             await self.pool.wait()
+        self.is_waiting = False
 
     async def receive(self) -> Results:
         """Record all that has come back from the envs, and return it."""

@@ -3,7 +3,7 @@
 import numpy as np
 
 from asyncrl.episodes.episode import Episode
-from asyncrl.errors import ConfigError
+from asyncrl.errors import AsyncRLError, ConfigError
 from asyncrl.runners.runner import IDLE, RESETTING, WAITING, Runner
 
 
@@ -12,6 +12,7 @@ class Sampler:
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
+        self._is_torn = False
 
     async def sample(self, *, num_steps: int | None = None, num_episodes: int | None = None) -> list[Episode]:
         """Return exactly `num_steps` steps, or exactly `num_episodes` ended episodes.
@@ -23,8 +24,16 @@ class Sampler:
         count = num_episodes if num_steps is None else num_steps
         if (num_steps is None) == (num_episodes is None) or not isinstance(count, int) or count < 1:
             raise ConfigError("sample() takes either num_steps or num_episodes, a whole number of 1 or more")
+        if self._is_torn:
+            raise AsyncRLError(
+                "an earlier sample() was broken off in the middle of a step: open a new runner"
+            )
         self._runner.pool.wake.set()
-        episodes = await (self._episodes(count) if num_steps is None else self._steps(count))
+        try:
+            episodes = await (self._episodes(count) if num_steps is None else self._steps(count))
+        except BaseException:  # while it waits for the envs, it may be cancelled at no cost
+            self._is_torn = not self._runner.is_waiting
+            raise
         await self._runner.hooks.fire("on_sample_end", episodes)
         return episodes
 
@@ -50,7 +59,7 @@ class Sampler:
     async def _episodes(self, count: int) -> list[Episode]:
         runner = self._runner
         await runner.start_afresh()
-        first_id, lockstep = runner.recorder.next_episode_id, runner.pool.spec.width > 1
+        first_id, is_vector = runner.recorder.next_episode_id, runner.pool.spec.width > 1
         while True:
             started = runner.recorder.next_episode_id - first_id
             open_ids = runner.recorder.episode_ids[runner.states >= WAITING]
@@ -59,7 +68,7 @@ class Sampler:
                     episode for episode in self._take(runner.recorder.steps) if episode.id < first_id + count
                 ]
             # The rest of a VectorEnv has to step along, in episodes that are not returned.
-            wanted = None if lockstep else max(0, count - started - len(runner.slots(RESETTING)))
+            wanted = None if is_vector else max(0, count - started - len(runner.slots(RESETTING)))
             runner.reset(runner.slots(IDLE)[:wanted])
             await runner.act(runner.slots(WAITING))
             await runner.wait()

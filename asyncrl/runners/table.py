@@ -26,6 +26,9 @@ class Table:
         for name, column in values.items():
             self.columns[name][rows] = column
 
+    def make_room(self, size: int) -> None:
+        self.write(slice(0), {}, size)
+
     def keep(self, rows: Array) -> None:
         """Move these rows, which are in order, to the top. The last few may never have been written."""
         for column in self.columns.values():

@@ -23,8 +23,8 @@ from asyncrl.errors import AsyncRLError, ConfigError, EnvError
 from asyncrl.events import Event, RunnerRestart, RunWarning
 from asyncrl.policies.weights import Lineup
 from asyncrl.remote import cluster
+from asyncrl.remote.dispatcher import Dispatcher
 from asyncrl.remote.processes import open_process
-from asyncrl.remote.relay import Dispatcher
 from asyncrl.runners.assembly import runner_class
 from asyncrl.runners.collector import Delivery
 from asyncrl.runners.feeding import Ports, Station, work

@@ -14,7 +14,7 @@ from typing import BinaryIO
 import msgspec
 
 from asyncrl.config import Config, dump_config
-from asyncrl.config.files import name_of
+from asyncrl.config.records import name_of
 from asyncrl.errors import ConfigError
 from asyncrl.events import FORMAT_VERSION, Event, Summary
 

@@ -7,7 +7,7 @@ import psutil
 from msgspec.structs import asdict
 
 from asyncrl.config import Config
-from asyncrl.config.files import name_of
+from asyncrl.config.records import name_of
 from asyncrl.episodes.score import mean_metrics
 from asyncrl.evaluation.evaluator import Evaluator
 from asyncrl.events import Progress, RunStart, Update

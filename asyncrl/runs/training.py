@@ -10,7 +10,8 @@ from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from asyncrl.actors.thread import run_in_thread
-from asyncrl.algorithms.devices import choose_device, single_threaded
+from asyncrl.algorithms.devices import choose_device
+from asyncrl.algorithms.threads import single_threaded
 from asyncrl.callbacks import Hooks
 from asyncrl.config import Config
 from asyncrl.envs.spaces import EnvSpec
@@ -130,8 +131,9 @@ class Training:
         self.crew.gate.release("pause")
         self._clock.set(self.stop_reason is None)
 
-    async def evaluate(self) -> EvaluationResult:
-        return await self._reviews.review(self.state)
+    async def evaluate(self) -> EvaluationResult | None:
+        """None once the evaluator has been told to stop."""
+        return None if self._whole_run.cancel_called else await self._reviews.review(self.state)
 
     def summary(self) -> Summary:
         assert self.stop_reason is not None
@@ -149,7 +151,7 @@ class Training:
     async def _train(self, group: TaskGroup, background: TaskGroup, on_ready: Callable[[], None]) -> None:
         state = await run_in_thread(self._prepare, await self.crew.spec.get())
         async with open_learner(self.config, state, self._device, self._emit_from_thread) as learner:
-            await self.keeper.attend(learner, resumed=self._resumed is not None)
+            await self.keeper.attend(learner, self.config)
             await run_in_thread(self._folder.begin, self.config)
             gauge = self._begin(learner, background)
             group.start_soon(self.keeper.save_regularly)

@@ -24,8 +24,8 @@ cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA de
 def learner(device=CPU, hidden=(), **settings):
     algorithm = asyncrl.PPO(**settings).resolved(images=False, atari=False)
     config = asyncrl.Config(env="unused", algorithm=algorithm, model={"hidden": hidden})
-    policy = asyncrl.Policy(SPEC, Design.of(config), 0).requires_grad_()
-    policy.network.to(device)
+    policy = asyncrl.Policy(SPEC, Design.of(config), 0)
+    policy.unfreeze(device)
     return policy, PPO(asyncrl.Setup(config, policy, device, 0, 0, pytest.fail))
 
 
@@ -149,3 +149,13 @@ def test_training_on_a_gpu_and_resuming_on_the_cpu(env):
     assert [event["device"] for event in logged("run_start")] == ["cuda:0"]
     assert not logged("warning")
     assert asyncrl.run(small(env, stop={"env_steps": 320}, **settings)).updates == 5
+
+
+def test_steps_are_told_from_skipped_ones_beyond_what_a_float_counts():
+    weights = torch.nn.Parameter(torch.ones(3))
+    optimizer = Optimizer([weights], max_grad_norm=1)
+    optimizer.steps.fill_(2**24)
+    for poison, skipped in ((1, False), (torch.nan, True)):
+        optimizer.begin_batch()
+        optimizer.minimize((weights * poison).sum())
+        assert optimizer.all_skipped == skipped

@@ -1,15 +1,18 @@
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from torch.utils._pytree import tree_map
 
 import asyncrl
 from asyncrl.algorithms.replay import ReplayAlgorithm
 from asyncrl.envs.spaces import describe
 from asyncrl.policies.weights import Design
 from asyncrl.runs.checkpoints.files import Checkpoints
+from asyncrl.runs.checkpoints.replay import ReplayFile
 from tests import toys
 from tests.algorithms.test_ppo import cuda
 from tests.conftest import FOREVER, cli, logged, next_event
@@ -273,3 +276,51 @@ def test_on_a_gpu_replay_steps_are_captured_and_resume_on_the_cpu(name, env, mon
     asyncrl.run(config(env, algorithm, 256, device="cuda"))
     assert (seen[0].gradient_step.graphs, logged("warning")) == (1, [])
     assert asyncrl.run(config(env, algorithm, 320)).env_steps == 320
+
+
+@pytest.mark.parametrize("name", ["dqn", "sac", "impala"])
+def test_every_kind_of_observation_trains_and_exports(name):
+    observations = spaces.Dict(
+        count=spaces.Box(0, 9, (), np.uint64),
+        image=spaces.Box(0, 255, (6, 6, 3), np.uint8),
+        pair=spaces.Tuple([spaces.Discrete(3, start=1), spaces.MultiBinary(2)]),
+    )
+    actions = (
+        spaces.Dict(a=spaces.Box(0, 3, (2, 2)), b=spaces.Box(0, 5, (), np.int32))
+        if name == "sac"
+        else spaces.Discrete(3, start=-1)
+    )
+    algorithm = {"name": name, "batch_steps": 32} | (
+        {} if name == "impala" else {"warmup_steps": 32, "batch_size": 8}
+    )
+    assert asyncrl.run(config(lambda: toys.Sampled(observations, actions), algorithm, 64)).env_restarts == 0
+    policy, observation = asyncrl.load_policy("run"), observations.sample()
+    Path("policy.pt2").write_bytes(asyncrl.export_policy(policy))
+    exported = torch.export.load("policy.pt2").module()(
+        tree_map(lambda x: torch.tensor(np.array([x])), observation)
+    )
+    torch.testing.assert_close(
+        exported, tree_map(lambda x: torch.tensor(np.array([x])), policy.act(observation))
+    )
+
+
+def test_replay_of_other_rewards_is_not_mixed_in():
+    algorithm = {"name": "dqn", "warmup_steps": 0, "batch_steps": 64}
+    asyncrl.run(config(toys.Constant, algorithm, 128))
+    asyncrl.run(
+        config(
+            toys.Constant,
+            algorithm,
+            192,
+            connectors={"to_learner": {"name": "scale_rewards", "factor": 0.01}},
+        )
+    )
+    assert "connectors.to_learner has changed" in logged("warning")[0]["message"]
+    assert logged("progress")[-1]["metrics"]["buffer_steps"] == 64
+
+
+def test_a_slow_replay_save_is_not_repeated_at_every_checkpoint(monkeypatch):
+    saves, save = [], ReplayFile.save
+    monkeypatch.setattr(ReplayFile, "save", lambda *given: saves.append(time.sleep(0.2)) or save(*given))
+    asyncrl.run(config(toys.Constant, "dqn", 1, checkpoint={"interval_s": 0.01}, stop={"seconds": 1}))
+    assert len(saves) == 2 < len(logged("checkpoint"))  # the first, and the last

@@ -206,3 +206,45 @@ def test_a_module_that_does_not_fit_is_refused(model, words):
         asyncrl.Policy(
             describe(spaces.Box(0, 1, (1,)), spaces.Discrete(2)), Design(asyncrl.Model(**model)), 0
         )
+
+
+@pytest.mark.parametrize("name", ["ppo", "sac"])
+def test_frozen_layers_stay_frozen_and_a_changed_module_is_refused(name):
+    widths = [3]
+
+    def encoder(space):
+        frozen = nn.Linear(4, widths[0]).requires_grad_(False)
+        frozen.weight.fill_(0.5)
+        return nn.Sequential(frozen, nn.Linear(widths[0], 2))
+
+    algorithm = {"name": name, "batch_steps": 32} | (
+        {"warmup_steps": 0, "batch_size": 8} if name == "sac" else {}
+    )
+    settings = {
+        "env": toys.Ledger,
+        "model": {"encoder": encoder},
+        "algorithm": algorithm,
+        "runners": INLINE,
+        "run_dir": "run",
+    }
+    layers = []
+    for steps in (32, 64):
+        asyncrl.run(config := asyncrl.Config(**settings, stop={"env_steps": steps}))
+        layers.append(asyncrl.load_policy("run", config=config).network.encoder.module)
+    assert ((layers[1][0].weight == 0.5).all(), (layers[1][1].weight == layers[0][1].weight).all()) == (
+        True,
+        False,
+    )
+    widths[0] = 1
+    with pytest.raises(asyncrl.ConfigError, match="has changed since"):
+        asyncrl.run(config)
+
+
+@pytest.mark.parametrize(("pipeline", "column"), [("env_to_policy", "observation"), ("to_learner", "reward")])
+def test_a_connector_that_gives_the_wrong_shape_is_named(pipeline, column):
+    class Widen(asyncrl.Connector):
+        def forward(self, columns):
+            return {column: columns[column][:, None]}
+
+    with pytest.raises(asyncrl.ConfigError, match=f"{pipeline}: Widen gave"):
+        asyncrl.run(small(toys.Constant, connectors={pipeline: Widen}, runners=INLINE))

@@ -72,3 +72,21 @@ def test_nothing_outlives_a_trainer_that_is_killed(ledger):
     trainer.communicate()
     wait_until(lambda: not any(is_running(process.pid) for process in family), timeout_s=5)
     assert len(toys.read_ledger(ledger, "close")) == 2
+
+
+async def test_a_vector_env_that_overshoots_its_grant_is_granted_more():
+    runners = {"placement": "process", "num_envs": 3}
+    config = small(
+        toys.vector, env_config={"mode": "NextStep"}, runners=runners, algorithm={"max_policy_lag": 0}
+    )
+    assert (await asyncrl.train(config)).updates == 4
+
+
+async def test_a_stuck_runner_that_joined_first_holds_nobody_up():
+    faults = [
+        {"kind": "stall", "at_call": 3, "slots": [0]},
+        {"kind": "stall", "phase": "create", "slots": [1], "stall_s": 1},
+    ]
+    runners = {"placement": "process", "num_envs": 2, "num_env_runners": 2}
+    summary = await asyncrl.train(small(toys.faulty, env_config={"faults": faults}, runners=runners))
+    assert (summary.updates, summary.env_restarts) == (4, 0)

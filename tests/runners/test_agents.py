@@ -208,7 +208,7 @@ async def test_self_play_learns_from_one_side_against_a_bounded_pool_that_surviv
 
     config = small("classic/tictactoe-v3", runners=INLINE, evaluation={"opponent": "run"})
     mirror = await asyncrl.evaluate(config, asyncrl.load_policy("run"))
-    assert (mirror.status, "return/opponent" in mirror.metrics) == ("complete", True)
+    assert (mirror.status, "games/opponents_return" in mirror.metrics) == ("complete", True)
 
 
 def test_the_pool_stays_spread_over_the_run():
@@ -245,3 +245,30 @@ async def test_pettingzoos_generated_agents_train(name):
 def test_check_walks_a_multi_agent_env():
     result = cli("check", "classic/tictactoe-v3")
     assert (result.returncode, "player_2" in result.stdout, "masked" in result.stdout) == (0, True, True)
+
+
+async def test_agents_that_vanish_in_turns_keep_their_rewards_whatever_their_names():
+    config = small(
+        games.Abrupt,
+        runners=INLINE,
+        multi_agent={"policy_mapping": str},
+        evaluation={"opponent": "random"},
+        model={"memory": "lstm"},
+    )
+    async with asyncrl.open_runner(config) as runner:
+        [episode] = await runner.sample(num_episodes=1)
+    assert [(t.policy, t.rewards.tolist(), t.end) for t in episode.trajectories] == [
+        ("player", [-1], "terminated"),
+        ("opponent", [5], "terminated"),
+    ]
+    await asyncrl.train(config)
+    result = await asyncrl.evaluate(config, asyncrl.load_policy("run"))
+    won, lost = result.metrics["games/won"], result.metrics["games/lost"]
+    assert (won * lost > 0, won + lost, result.return_mean) == (True, 1, pytest.approx(5 * won - lost))
+
+
+async def test_a_random_agent_is_not_given_anothers_policy():
+    multi_agent = {"policy_mapping": "per_agent", "frozen": {"opponent": "random"}}
+    await asyncrl.train(small(games.Abrupt, runners=INLINE, multi_agent=multi_agent))
+    with pytest.raises(ValueError, match="no policy"):
+        asyncrl.load_policy("run").act(np.zeros(3), agent="opponent")

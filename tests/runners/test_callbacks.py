@@ -6,7 +6,7 @@ import pytest
 
 import asyncrl
 from tests import games, toys
-from tests.conftest import logged, small
+from tests.conftest import FOREVER, logged, next_event, small
 
 pytestmark = pytest.mark.anyio
 INLINE = {"env_mode": "inline"}
@@ -177,3 +177,45 @@ async def test_the_users_runner_class_wins(env):
     async with asyncrl.open_runner(small(env, runners={"runner_class": Mine, **INLINE})) as runner:
         await runner.sample(num_steps=17)
     assert Mine.acted == 17
+
+
+async def test_in_training_too_each_observation_passes_the_connectors_once(batches):
+    connector = Counting()
+    await asyncrl.train(small(toys.Ledger, deterministic=True, connectors={"env_to_policy": connector}))
+    assert connector.rows == len(
+        {tuple(row) for batch in batches for row in batch.observations["observation"]}
+    )
+
+
+async def test_a_cancelled_sample_goes_on_or_says_that_it_cannot():
+    class Stuck(asyncrl.Callbacks):
+        async def on_episode_end(self, episode):
+            scope.cancel()
+            await anyio.sleep_forever()
+
+    config = small(
+        toys.faulty_async, env_config={"latency_s": 0.05}, callbacks=Stuck, runners={"num_envs": 1}
+    )
+    async with asyncrl.open_runner(config) as runner:
+        with anyio.move_on_after(0):
+            await runner.sample(num_steps=2)
+        assert sum(map(len, await runner.sample(num_steps=2))) == 2
+        with anyio.CancelScope() as scope:
+            await runner.sample(num_steps=2)
+        with pytest.raises(asyncrl.AsyncRLError, match="open a new runner"):
+            await runner.sample(num_steps=2)
+
+
+async def test_the_last_checkpoints_callback_may_evaluate():
+    class Last(asyncrl.Callbacks):
+        async def on_checkpoint(self, checkpoint):
+            if leaving:
+                leaving.append(await trainer.evaluate())
+
+    leaving = []
+    async with asyncrl.open_trainer(
+        small(toys.Constant, callbacks=Last, runners=INLINE, stop=FOREVER)
+    ) as trainer:
+        await next_event(trainer, "progress")
+        leaving.append(True)
+    assert leaving[-1].return_mean == 5

@@ -184,3 +184,12 @@ def test_loading_a_policy_imports_nothing_that_the_folder_names():
         python("-c", script + "print('tests.toys' in sys.modules, psutil.Process().children())").stdout
         == "False []\n"
     )
+
+
+async def test_a_best_checkpoint_that_is_left_alone_is_not_overwritten():
+    config = small(toys.Constant, runners=INLINE, evaluation={"interval_steps": 10_000})
+    await asyncrl.train(config)
+    for path in checkpoints():
+        path.unlink()
+    with pytest.raises(asyncrl.ConfigError, match="none to continue from"):
+        await asyncrl.train(config)

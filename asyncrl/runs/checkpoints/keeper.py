@@ -9,7 +9,7 @@ import anyio
 
 from asyncrl.actors.thread import run_in_thread
 from asyncrl.callbacks import Hooks
-from asyncrl.config import Checkpoint
+from asyncrl.config import Checkpoint, Config
 from asyncrl.events import CheckpointSaved, Event, RunWarning
 from asyncrl.learner.learner import Learner
 from asyncrl.runs.checkpoints.files import Checkpoints, Stored
@@ -28,7 +28,7 @@ class Keeper:
         emit: Callable[[Event], None],
     ) -> None:
         """`capture` gives the run as it stands. It only gathers snapshots that exist, so it is quick."""
-        self._checkpoints, self._replay = Checkpoints(run_dir), ReplayFile(run_dir)
+        self._run_dir, self._checkpoints = run_dir, Checkpoints(run_dir)
         self._settings, self._capture, self._hooks, self._emit = settings, capture, hooks, emit
         self._learner: Learner | None = None
         self._replay_due = 0.0
@@ -37,10 +37,11 @@ class Keeper:
         self._turn = asyncio.Lock()
         self._final: Path | None = None
 
-    async def attend(self, learner: Learner, *, resumed: bool) -> None:
+    async def attend(self, learner: Learner, config: Config) -> None:
         """Keep this learner's replay from now on, and give it back what it had."""
         self._learner, warnings = learner, list[str]()
-        if resumed:
+        self._replay = ReplayFile(self._run_dir, config)
+        if learner.buffers and learner.state.env_steps:
             await learner.thread.run(self._replay.load, learner.buffers, warnings.append)
         for message in warnings:
             self._emit(RunWarning(message=message))
@@ -74,8 +75,8 @@ class Keeper:
                     path = await run_in_thread(self._checkpoints.save_best, stored)
             except OSError as error:
                 self._emit(RunWarning(message=f"the best checkpoint could not be saved: {error}"))
-            else:
-                await self._announce(CheckpointSaved(path=str(path), env_steps=stored.env_steps, best=True))
+                return
+        await self._announce(CheckpointSaved(path=str(path), env_steps=stored.env_steps, best=True))
 
     async def try_to_save(self, *, with_replay: bool = True) -> Path | None:
         """A full disk may yet be cleared, so it only gives a warning."""

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 
+from asyncrl.config import Config
+from asyncrl.config.records import plain, short_name
 from asyncrl.episodes.buffer import EpisodesBuffer
 from asyncrl.episodes.framing import Format
 from asyncrl.errors import FormatError
@@ -15,27 +18,35 @@ _FORMAT = Format("replay file", b"asyncrl-replays", 1)
 
 class _Header(Struct):
     policies: list[str]
+    sources: dict[str, Any]
+    """The settings that decide what a stored step means."""
 
 
 class ReplayFile:
     """Its methods block on the disk, and nobody may use the buffers meanwhile."""
 
-    def __init__(self, run_dir: Path) -> None:
+    def __init__(self, run_dir: Path, config: Config) -> None:
+        algorithm = plain(config.algorithm)
+        self._sources = {
+            "connectors.to_learner": short_name(plain(config.connectors)["to_learner"]),
+            **{f"algorithm.{key}": algorithm.get(key) for key in ("clip_rewards", "recording")},
+        }
         self._path = run_dir / "checkpoints" / "replay.bin"
 
     def save(self, buffers: dict[str, EpisodesBuffer]) -> None:
         if filled := {name: buffer for name, buffer in buffers.items() if len(buffer)}:
             with atomically(self._path) as file:
-                _FORMAT.write_header(file, _Header(list(filled)))
+                _FORMAT.write_header(file, _Header(list(filled), self._sources))
                 for buffer in filled.values():
                     buffer.save(file)
 
     def load(self, buffers: dict[str, EpisodesBuffer], warn: Callable[[str], None]) -> None:
-        if not buffers or not self._path.exists():
-            return
         try:
             with self._path.open("rb") as file:
-                for name in _FORMAT.read_header(file, _Header).policies:
+                header = _FORMAT.read_header(file, _Header)
+                for key in (key for key, value in self._sources.items() if header.sources.get(key) != value):
+                    return warn(f"the run goes on without its earlier replay, since {key} has changed")
+                for name in header.policies:
                     buffers.get(name, EpisodesBuffer(1)).load(file)
         except (FormatError, OSError) as error:
             warn(f"the run goes on without its earlier replay, since {self._path} cannot be read: {error}")

@@ -7,14 +7,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from asyncrl.config import Config
-from asyncrl.config.files import name_of, plain, short_name
+from asyncrl.config.records import name_of, plain, short_name
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.errors import ConfigError, FormatError
 from asyncrl.policies.weights import Design
 from asyncrl.runs.checkpoints.files import Checkpoints, Stored, StoredDesign
 
 _ADVICE = "put it back, or use another run_dir"
-_MAY_CHANGE = {"initial_std", "sequence_steps"}
+_MAY_CHANGE = {"initial_std"}
 
 
 class History(Struct):
@@ -26,6 +26,10 @@ def read_history(config: Config, run_dir: Path, warn: Callable[[str], None]) -> 
     """Raises `ConfigError`, naming the key, if `config` cannot continue the run that is stored there."""
     checkpoints = Checkpoints(run_dir)
     if (latest := checkpoints.latest(warn)) is None:
+        if checkpoints.best_path.exists():
+            raise ConfigError(
+                f"{run_dir} has a best checkpoint, and none to continue from: use another run_dir"
+            )
         return History()
     design = Design.of(config)
     ours = store_design(design.resolved(latest.spec) if latest.spec.agents is None else design)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.config import Config, Connectors, Model
-from asyncrl.config.files import is_description, name_of, plain, short_name
+from asyncrl.config.records import is_description, name_of, plain, short_name
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.episodes.chunks import Columns
 from asyncrl.episodes.packing import PackedArray
@@ -85,7 +85,8 @@ def _design_from(stored: StoredDesign, config: Config | None, allow_imports: boo
             sections[section][key] = getattr(getattr(config, section), key)
         elif is_description(value):
             raise ConfigError(
-                f"the policy's {section}.{key} was a Python object: pass the config that holds it"
+                f"the policy's {section}.{key} was a Python object: "
+                "in Python, pass the config that holds it to load_policy; export_policy then exports it"
             )
         elif not allow_imports:
             raise ConfigError(

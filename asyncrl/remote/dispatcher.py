@@ -1,0 +1,102 @@
+"""Starting remote runners, and pacing them."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, ExitStack
+
+import anyio
+import cloudpickle
+import torch
+from msgspec.structs import replace
+
+from asyncrl.actors.supervisor import unwrapped_errors
+from asyncrl.config import PPO, Config
+from asyncrl.config.algorithms import ALGORITHMS
+from asyncrl.config.records import name_of
+from asyncrl.envs.hosts.launcher import Launcher
+from asyncrl.envs.hosts.shipping import pack
+from asyncrl.envs.roster import Roster
+from asyncrl.errors import ConfigError
+from asyncrl.remote.messages import Link, Start
+from asyncrl.remote.relay import Relay
+from asyncrl.runners.feeding import Ports
+
+OpenLink = Callable[[], AbstractAsyncContextManager[Link]]
+
+_LEAST_SILENCE_S = 10.0
+_CLOSE_S = 4.0
+
+
+class Dispatcher:
+    """Paces remote runners with grants: each allows a share of one batch, and is answered by its steps.
+
+    A grant goes to whichever runner has the fewest, and none holds more than its share of what the lag
+    allows. So a slow or stuck one does not hold up the others.
+    """
+
+    def __init__(self, config: Config, launcher: Launcher, device: torch.device, open_link: OpenLink) -> None:
+        batch_steps, runners = config.algorithm.batch_steps, config.runners.num_env_runners
+        self._grant_steps = next(
+            n for n in range(max(1, batch_steps // runners), 0, -1) if batch_steps % n == 0
+        )
+        self._faults, self._open_link, self._relays = config.faults, open_link, list[Relay]()
+        self._is_inline, self._launcher = launcher.mode == "inline", launcher
+        self._device = (
+            str(device) if config.runners.placement == "process" or device.type == "cpu" else "auto"
+        )
+        self._most_open = (config.algorithm.max_policy_lag + 1) * batch_steps / runners
+        # The envs travel by themselves, and the settings of a user's algorithm may not be importable there.
+        algorithm = config.algorithm if type(config.algorithm) in ALGORITHMS.values() else PPO()
+        evaluation = replace(config.evaluation, env=None, env_config={})
+        self._config = replace(config, env=name_of(config.env), algorithm=algorithm, evaluation=evaluation)
+        self._env = pack(launcher.source)
+
+    async def work(self, roster: Roster, ports: Ports) -> None:
+        """One life of a runner. It runs until it is cancelled, or fails."""
+        start = Start(
+            self._config, self._env, roster, self._device, str(self._launcher.logs), self._grant_steps
+        )
+        try:
+            message = cloudpickle.dumps(start)
+        except Exception as error:
+            placement = self._config.runners.placement
+            raise ConfigError(
+                f'runners.placement = "{placement}" needs a config that can be pickled: {error}'
+            ) from None
+        async with self._open_link() as link:
+            with anyio.move_on_after(self._faults.start_timeout_s):
+                await link.send(message)
+            with ports.pacer.account(asyncio.Event()) as account, ExitStack() as joined, unwrapped_errors():
+                relay = Relay(link, roster, ports, account, self._grant_steps)
+                try:
+                    async with anyio.create_task_group() as group:
+                        group.start_soon(relay.send_orders, self._deal)
+                        group.start_soon(relay.forward)
+                        await self._listen(relay, ports, joined)
+                finally:
+                    with anyio.move_on_after(_CLOSE_S, shield=True):
+                        await relay.dismiss()
+
+    async def _listen(self, relay: Relay, ports: Ports, joined: ExitStack) -> None:
+        faults, patience_s = self._faults, self._faults.start_timeout_s
+        while True:
+            report = await relay.receive(max(patience_s, _LEAST_SILENCE_S))
+            if report.error is not None:
+                raise report.error
+            if report.spec is not None:
+                joined.enter_context(ports.join(relay))
+                self._relays.append(relay)
+                joined.callback(self._relays.remove, relay)
+                # An inline env blocks its runner for as long as any of its calls takes.
+                patience_s = (
+                    max(patience_s, faults.reset_timeout_s) if self._is_inline else faults.step_timeout_s
+                )
+
+    def _deal(self, ports: Ports) -> None:
+        while self._relays and ports.lineup.value is not None and ports.pacer.allowance >= self._grant_steps:
+            working = [
+                relay for relay in self._relays if relay.healthy and relay.outstanding < self._most_open
+            ]
+            if not working:
+                return
+            min(working, key=lambda relay: relay.outstanding).grant()
