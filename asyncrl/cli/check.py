@@ -34,12 +34,14 @@ def check(config: Config) -> int:
     found = anyio.run(look, backend_options={"use_uvloop": True})
     problems = list(_problems(found))
     lines = [
-        f"{name_of(config.env)} can be trained on.",
+        f"{name_of(config.env)} {'worked for a while' if found.fault else 'can be trained on'}.",
         *(f"  {label:<14}{text}" for label, text in _facts(found)),
     ]
     lines += ["", "Worth fixing:", *(f"  {problem}" for problem in problems)] if problems else []
     lines += ["", "Suggested settings:", *(f"  {setting}" for setting in _suggestions(found, config))]
-    print(printable("\n".join(lines)))
+    print(printable("\n".join(lines)), flush=True)
+    if found.fault is not None:
+        raise found.fault
     return 0
 
 

@@ -26,6 +26,7 @@ from asyncrl_tui.wording import printable
 
 _PLAIN_INTERVAL_S = 5.0
 _FAULTS_SHOWN = 3
+_POLICIES_SHOWN = 3
 _ENDINGS = {
     "signal": "Stopped by a signal",
     "error": "Failed",
@@ -116,6 +117,9 @@ class ConsoleView:
         text = (
             f"{event.env_steps:,} steps  {event.steps_per_s:,.0f}/s  return {_number(event.episode_return)}"
         )
+        by_policy = [(key[7:], mean) for key, mean in event.metrics.items() if key.startswith("return/")]
+        if 0 < len(by_policy) <= _POLICIES_SHOWN:
+            text += f" ({', '.join(f'{name} {_number(mean)}' for name, mean in by_policy)})"
         if self._eval_return is not None:
             text += f"  eval {_number(self._eval_return)}"
         if event.env_faults:

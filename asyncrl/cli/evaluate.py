@@ -50,6 +50,8 @@ def _config(options: argparse.Namespace, overrides: dict[str, Any]) -> Config:
     """The run's own config, fitted to the options, with the flags over it."""
     evaluation: dict[str, Any] = {}
     if options.render or options.video:
+        if options.render and not importlib.util.find_spec("pygame"):
+            warn("gymnasium's own envs need pygame to draw: pip install pygame-ce")
         render_mode = "human" if options.render else "rgb_array"
         # Watching takes as long as the episodes do.
         evaluation = {
@@ -86,7 +88,7 @@ def _filming(path: Path | None) -> Iterator[OnTick | None]:
         yield None
         return
     if not all(map(importlib.util.find_spec, ("imageio", "imageio_ffmpeg"))):
-        raise ConfigError("--video needs the video extra: pip install imageio imageio-ffmpeg")
+        raise ConfigError("--video needs the video extra: pip install imageio imageio-ffmpeg pygame-ce")
     if path.suffix.lower() not in (".mp4", ".gif") or not path.parent.is_dir():
         raise ConfigError(f"--video {path}: expected an .mp4 or .gif file, in a folder that exists")
     import imageio.v2 as imageio

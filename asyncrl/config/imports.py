@@ -45,7 +45,9 @@ def build(setting: str, part: Any, kind: type, built_in: Mapping[str, Any] = {},
         try:
             inspect.signature(made).bind(*arguments, **keywords)
         except TypeError as error:
-            raise ConfigError(f"{setting}: cannot call {getattr(made, '__name__', made)}: {error}") from None
+            takes = ", ".join(inspect.signature(made).parameters) or "no arguments"
+            name = getattr(made, "__name__", made)
+            raise ConfigError(f"{setting}: cannot call {name}, which takes {takes}: {error}") from None
         made = made(*arguments, **keywords)
     if not isinstance(made, kind):
         raise ConfigError(f"{setting}: expected a {kind.__name__}, and got a {type(made).__name__}")

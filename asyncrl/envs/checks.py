@@ -21,7 +21,10 @@ def leaf_value(leaf: Leaf, observation: Any, shape: tuple[int, ...]) -> Array:
     try:
         value = np.asarray(leaf.pick(observation))
     except (LookupError, TypeError, ValueError) as error:
-        raise BadData(f"cannot read {leaf.name} from the {type(observation).__name__}: {error!r}") from None
+        cause = (
+            f"{error!r}" if isinstance(observation, dict | tuple) or not leaf.path else "its space is nested"
+        )
+        raise BadData(f"cannot read {leaf.name} from the {type(observation).__name__}: {cause}") from None
     if value.shape != shape:
         raise BadData(f"{leaf.name} has shape {value.shape}, and its space says {shape}")
     if value.dtype == leaf.dtype:

@@ -19,6 +19,7 @@ from asyncrl.envs.protocol import is_async_env
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.envs.walker import Walker, open_walker, random_actions
 from asyncrl.episodes.chunks import Columns
+from asyncrl.errors import EnvError
 
 _MOST_STEPS, _MOST_S = 1200, 2.0
 _REPLAYED_STEPS, _REPLAYED_S = 20, 0.5
@@ -44,10 +45,11 @@ class Findings(Struct, kw_only=True):
     wrong_dtypes: dict[str, str]
     """For each leaf that the env returns in another dtype than its space's, that dtype."""
     out_of_bounds: list[str]
+    fault: EnvError | None
 
 
 async def examine(config: Config, launcher: Launcher) -> Findings:
-    """Raises `EnvError` at the first fault, and `ConfigError` if the env cannot be trained on."""
+    """Raises `EnvError` for a fault in the first few steps, and `ConfigError` if the env cannot be trained on."""
     began = time.monotonic()
     async with open_walker(config, launcher) as walker:
         build_s, pool = time.monotonic() - began, walker.pool
@@ -63,9 +65,12 @@ async def examine(config: Config, launcher: Launcher) -> Findings:
         again, other = [
             [await walker.start(seed), *await walker.walk(len(first) - 1, np.inf)] for seed in (1, 2)
         ]
-        await walker.start(3)
-        await walker.walk(_MOST_STEPS, _MOST_S)
-        dtypes = await _wrong_dtypes(walker, boxes) if boxes else {}
+        dtypes, fault = await _wrong_dtypes(walker, boxes) if boxes else {}, None
+        try:
+            await walker.start(3)
+            await walker.walk(_MOST_STEPS, _MOST_S)
+        except EnvError as error:  # enough is known by now to be of use for an env that is merely flaky
+            fault = error
     return Findings(
         mode=launcher.mode,
         spec=pool.spec,
@@ -82,6 +87,7 @@ async def examine(config: Config, launcher: Launcher) -> Findings:
         repeatable=first == again,
         varies=first != other,
         wrong_dtypes=dtypes,
+        fault=fault,
         out_of_bounds=sorted(out_of_bounds),
     )
 

@@ -53,6 +53,9 @@ class Casting:
             )
         for agent in frozenset().union(*self._sides) - self._agents.keys() if self._agents else ():
             raise ConfigError(f"multi_agent.sides names {agent!r}, and the agents are {list(self._agents)}")
+        for key in self._mapping if isinstance(self._mapping, Mapping) and self._agents else ():
+            if not any(agent == key or fnmatchcase(agent, key) for agent in self._agents):
+                raise ConfigError(f"{_SETTING} names {key!r}, and the agents are {list(self._agents)}")
 
     def roles(self) -> dict[str, str]:
         """The policy of each of the `possible_agents`."""

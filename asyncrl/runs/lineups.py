@@ -86,7 +86,8 @@ def _load(config: Config, setting: str, path: str) -> dict[str, Weights]:
         stored = find_checkpoint(Path(path).expanduser(), best=False, warn=warnings.warn)
         weights = lineup_from(stored, config).weights
     except ConfigError as error:
-        raise ConfigError(f"{setting}: {error}") from None
+        hint = f'; for a random player, write "{RANDOM}"' * (not Path(path).expanduser().exists())
+        raise ConfigError(f"{setting}: {error}{hint}") from None
     return {
         name: replace(w, spec=replace(w.spec, width=1))
         for name, w in weights.items()

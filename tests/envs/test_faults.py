@@ -1,3 +1,4 @@
+import asyncio
 import os
 import signal
 import threading
@@ -342,3 +343,27 @@ def test_injected_faults_follow_their_seed():
 
     assert failing_steps(1) == failing_steps(1) != failing_steps(2)
     assert 70 < len(failing_steps(1)) < 130
+
+
+async def test_a_late_reply_is_never_paired_with_the_next_action():
+    class Echo(toys.Async):
+        """Its replies come on a queue, as from a socket, and the first instance's second one is late."""
+
+        def __init__(self, context):
+            super().__init__(toys.Ledger(context))
+            self.replies, self.delays = asyncio.Queue(), [0, 1.0] * (context.restarts == 0)
+
+        async def step(self, action):
+            observation, _, *rest = self.env.step(action.copy())
+            reply = observation.copy(), float(action[0]), *rest
+            asyncio.get_running_loop().call_later(
+                self.delays.pop(0) if self.delays else 0.02, self.replies.put_nowait, reply
+            )
+            return await self.replies.get()
+
+    async with asyncrl.open_runner(
+        small(Echo, runners={"num_envs": 1}, faults={"step_timeout_s": 0.5})
+    ) as runner:
+        episodes = await runner.sample(num_episodes=10)
+    assert (episodes[0].end, len(episodes[0])) == ("timed_out", 1)
+    assert all(episode.rewards.tolist() == episode.actions[:, 0].tolist() for episode in episodes)

@@ -149,3 +149,35 @@ def test_by_default_evaluation_takes_a_twentieth_of_the_time():
             seconds, spent = seconds + 3, spent + 3
             schedule.spent(3, seconds)
     assert spent / seconds == pytest.approx(0.05, abs=0.001)
+
+
+async def test_it_is_greedy_by_default_and_leaves_the_normaliser_alone(ledger):
+    policy = asyncrl.Policy(describe(toys.Ledger.observation_space, toys.Ledger.action_space), Design(), 0)
+    for greedy in (True, False):
+        await asyncrl.evaluate(
+            small(toys.Ledger, env_config={"ledger": ledger}, evaluation={} if greedy else {"greedy": False}),
+            policy,
+        )
+        steps = toys.read_ledger(ledger, "step")
+        assert (
+            all(step["action"] == pytest.approx(policy.act(step["at"])[0], abs=1e-6) for step in steps)
+            == greedy
+        )
+
+
+async def test_a_result_counts_the_restarts_of_its_runner():
+    failures = [RuntimeError("the runner broke")]
+
+    class Brittle(asyncrl.Runner):
+        async def act(self, slots):
+            if failures and len(slots):
+                raise failures.pop()
+            await super().act(slots)
+
+    result = await evaluate(toys.Constant, runners={"runner_class": Brittle})
+    assert (result.status, result.return_mean, result.healthy_runners, result.runner_restarts) == (
+        "complete",
+        5,
+        1,
+        1,
+    )

@@ -159,6 +159,7 @@ async def test_separate_and_frozen_policies_train_resume_load_and_export(algorit
     [
         (games.relay, {"multi_agent": {"policy_mapping": {"*": "all"}}}, "differing spaces"),
         (games.relay, {"multi_agent": {"policy_mapping": {"a": "only"}}}, "for the agent 'b'"),
+        (games.relay, {"multi_agent": {"policy_mapping": {"A": "one", "*": "rest"}}}, "names 'A'"),
         (games.relay, {"multi_agent": {"frozen": {"nobody": "random"}}}, "nobody"),
         (games.relay, {"evaluation": {"opponent": "nowhere"}}, "evaluation.opponent"),
         ("CartPole-v1", {"multi_agent": {"self_play": True}}, "PettingZoo"),
