@@ -12,6 +12,7 @@ def claim_thread(device: torch.device, threads: int) -> None:
     """Give the calling thread its own share of the cores, and its own CUDA stream."""
     torch.get_num_threads()  # a thread's first call applies the process's setting, over any made before it
     torch.set_num_threads(threads)
+    torch.set_flush_denormal(True)  # for this thread alone: Adam's moments fade to them, and they are slow
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.cuda.set_stream(torch.cuda.Stream(device))  # type: ignore[no-untyped-call]

@@ -7,7 +7,7 @@ from time import monotonic
 from typing import Any
 
 from asyncrl.envs.board import IN_RESET, IN_STEP, STARTED, STEP, STEPPED, TERMINATED, TRUNCATED, SharedMemory
-from asyncrl.envs.checks import BadData, find_mask, flat_mask, leaf_value
+from asyncrl.envs.checks import BadData
 from asyncrl.envs.instance import NOTHING_TO_DO, FinalInfos, Instance, unpack_reset, unpack_step
 from asyncrl.envs.mail import Kind, Mailboxes, Turn
 from asyncrl.envs.protocol import is_async_env, run_at_once
@@ -104,12 +104,13 @@ class AgentsInstance(Instance):
             observations, infos = unpack_reset(result)
         else:
             observations, rewards, terminations, truncations, infos = unpack_step(result)
-        if not all(map(_is_table, (observations, rewards, terminations, truncations, infos))):
-            raise BadData(f"a parallel env must give dicts by agent, not {result!r:.200}")
+        for table in (observations, rewards, terminations, truncations, infos):
+            if type(table) is not dict and not isinstance(table, Mapping):
+                raise BadData(f"a parallel env must give dicts by agent, not {result!r:.200}")
         for agent, reward in rewards.items():
             self._pay(agent, reward)
-        present, anyone = set(env.agents), False
-        for agent in dict.fromkeys([*self._lives, *env.agents]):
+        present, anyone = dict.fromkeys(env.agents), False
+        for agent in self._lives | present:
             if terminations.get(agent) or truncations.get(agent) or agent not in present:
                 self._finish(agent, observations.get(agent), infos.get(agent), terminations.get(agent))
                 continue
@@ -177,17 +178,10 @@ class AgentsInstance(Instance):
 
     def _add_turn(self, life: _Life, outcome: int, reward: float, observation: Any, info: Any) -> None:
         if observation is not None or outcome < TERMINATED:
-            spec = life.kind.spec
             try:
-                parts = [
-                    leaf_value(leaf, observation, leaf.shape).tobytes() for leaf in spec.observation.leaves
-                ]
-                size = life.kind.mask_size
-                mask = find_mask(observation, info) if size else None
-                parts.append(b"\1" * size if mask is None else flat_mask(spec, mask).tobytes())
+                life.observation = life.kind.pack_observation(observation, info)
             except BadData as error:
                 raise BadData(f"agent {life.name}: {error}") from None
-            life.observation = b"".join(parts)
         self._turns.append(Turn(life.number, life.name, life.kind.key, outcome, reward, life.observation))
 
     def _kind_of(self, agent: Any) -> Kind:
@@ -201,7 +195,3 @@ class AgentsInstance(Instance):
 
 
 _NOBODY: Mapping[Any, Any] = {}
-
-
-def _is_table(value: Any) -> bool:
-    return type(value) is dict or isinstance(value, Mapping)

@@ -9,6 +9,7 @@ from asyncrl.envs.spaces import ChoiceLeaf, EnvSpec, Leaf
 from asyncrl.episodes.chunks import Array, Columns
 
 MASK_KEY = "action_mask"
+_TABLES = dict, Mapping  # the first is ten times quicker to check
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -19,7 +20,7 @@ class BadData(ValueError):
 def leaf_value(leaf: Leaf, observation: Any, shape: tuple[int, ...]) -> Array:
     """One leaf of an observation as an array of the leaf's dtype, which must have this `shape`."""
     try:
-        value = np.asarray(leaf.pick(observation))
+        value = np.asarray(leaf.pick(observation) if leaf.path else observation)
     except (LookupError, TypeError, ValueError) as error:
         cause = (
             f"{error!r}" if isinstance(observation, dict | tuple) or not leaf.path else "its space is nested"
@@ -40,10 +41,9 @@ def leaf_value(leaf: Leaf, observation: Any, shape: tuple[int, ...]) -> Array:
 
 def find_mask(observation: Any, info: Any) -> Any:
     """The action mask, in the env's own form, or None."""
-    for holder in (observation, info):
-        if type(holder) is not np.ndarray and isinstance(holder, Mapping) and MASK_KEY in holder:
-            return holder[MASK_KEY]
-    return None
+    if type(observation) is not np.ndarray and isinstance(observation, _TABLES) and MASK_KEY in observation:
+        return observation[MASK_KEY]
+    return info.get(MASK_KEY) if isinstance(info, _TABLES) else None
 
 
 def flat_mask(spec: EnvSpec, mask: Any) -> Array:

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from asyncrl.envs.board import Board
-from asyncrl.envs.checks import MASK_KEY, BadData, ValueCheck
+from asyncrl.envs.checks import MASK_KEY, BadData, ValueCheck, find_mask, flat_mask, leaf_value
 from asyncrl.envs.spaces import ChoiceLeaf, EnvSpec
 from asyncrl.episodes.chunks import Columns
 
@@ -44,15 +44,17 @@ class Kind:
     """One pair of spaces, and how an observation and an action of them lie in bytes."""
 
     def __init__(self, spec: EnvSpec) -> None:
-        self.spec, self.check, self.mask_size = spec, ValueCheck(spec), spec.mask_size
+        self.spec, self.check = spec, ValueCheck(spec)
+        self._no_mask = b"\1" * spec.mask_size
         self.encoded = msgspec.msgpack.encode(spec)
         self.key = int.from_bytes(hashlib.blake2b(self.encoded, digest_size=7).digest())
         seen = [(leaf.name, leaf.dtype, leaf.shape) for leaf in spec.observation.leaves]
         self.observation = np.dtype([*seen, (MASK_KEY, "?", (spec.mask_size,))])
         self._action = np.dtype([(leaf.name, leaf.dtype, leaf.shape) for leaf in spec.action.leaves])
         first = spec.action.leaves[0]
-        is_discrete = not first.path and not first.shape and isinstance(first, ChoiceLeaf)
-        self._scalar = np.dtype(first.dtype) if is_discrete else None
+        self._is_discrete = not first.path and not first.shape and isinstance(first, ChoiceLeaf)
+        self._choices: dict[bytes, Any] = {}
+        """Unpacked actions that cannot be changed, and so can be given again."""
         self._arrays = {
             leaf.name for leaf in spec.action.leaves if leaf.shape or not isinstance(leaf, ChoiceLeaf)
         }
@@ -65,12 +67,23 @@ class Kind:
         return packed
 
     def unpack_action(self, packed: bytes) -> Any:
-        if self._scalar is not None:
-            return np.frombuffer(packed, self._scalar)[0]
-        row = np.frombuffer(packed, self._action)[0]
-        return self.spec.action.nest(
-            {name: np.array(row[name]) if name in self._arrays else row[name] for name in row.dtype.names}
-        )
+        if (action := self._choices.get(packed)) is None:
+            row = np.frombuffer(packed, self._action)[0]
+            parts = {
+                name: np.array(row[name]) if name in self._arrays else row[name] for name in row.dtype.names
+            }
+            action = self.spec.action.nest(parts)
+            if self._is_discrete:
+                self._choices[packed] = action
+        return action
+
+    def pack_observation(self, observation: Any, info: Any) -> bytes:
+        """Raises `BadData` if it does not fit."""
+        packed = b""
+        for leaf in self.spec.observation.leaves:
+            packed += leaf_value(leaf, observation, leaf.shape).tobytes()
+        mask = find_mask(observation, info) if self._no_mask else None
+        return packed + (self._no_mask if mask is None else flat_mask(self.spec, mask).tobytes())
 
 
 class Mailboxes:

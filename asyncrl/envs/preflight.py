@@ -49,7 +49,7 @@ class Findings(Struct, kw_only=True):
 
 
 async def examine(config: Config, launcher: Launcher) -> Findings:
-    """Raises `EnvError` for a fault in the first few steps, and `ConfigError` if the env cannot be trained on."""
+    """Raises `EnvError` for a fault in the first steps, and `ConfigError` if the env cannot be used."""
     began = time.monotonic()
     async with open_walker(config, launcher) as walker:
         build_s, pool = time.monotonic() - began, walker.pool

@@ -23,6 +23,7 @@ def dense(x: Tensor, weight: Tensor, bias: Tensor, activation: str = "none") -> 
     """`activation(x @ weight.T + bias)`, for `x` of shape (B, inputs)."""
     if not _suits_onednn(x, weight):
         return _ACTIVATIONS[activation](linear(x, weight, bias))
+    x = x.contiguous()  # its transpose becomes a weight in `backward`, and a strided one is 100 times slower
     if activation not in ("none", "tanh", "relu"):
         return _ACTIVATIONS[activation](dense(x, weight, bias))
     if torch.is_grad_enabled() and (weight.requires_grad or x.requires_grad):
