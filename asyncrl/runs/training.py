@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -187,6 +188,10 @@ class Training:
         self.crew.lineup.publish(learner.state.lineup)
         mode = self._launchers.training.mode
         self._emit(gauge.start(self.config, device=str(self._device), env_mode=mode, run_dir=str(path)))
+        if getattr(self.config.algorithm, "warmup_steps", 0) >= (self.config.stop.env_steps or math.inf):
+            self._emit(
+                RunWarning(message="nothing will be trained: stop.env_steps is within algorithm.warmup_steps")
+            )
         desk = Desk(path, meter)
         background.start_soon(
             desk.serve, lambda: gauge.status(stopped=self.stop_reason is not None), self._obey

@@ -1,0 +1,50 @@
+"""Files that a release wrote. They are never regenerated: every later release must open them as they are."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import asyncrl
+from tests.conftest import cli, logged, python
+
+V1 = Path(__file__).parent / "v1"
+
+
+@pytest.fixture(autouse=True)
+def a_copy_of_the_run(own_folder_and_no_leftovers):
+    shutil.copytree(V1 / "run", "run")
+
+
+def test_its_policies_act_as_they_did():
+    policy = asyncrl.load_policy("run")
+    inputs = policy.from_env({"observation": torch.tensor([[0.1, 0, 0, 0]])})
+    assert policy.network(inputs)[0].tolist() == pytest.approx([0.172659, 0.066636], abs=1e-5)
+    assert asyncrl.load_policy("run", best=True).act([0, 0, 0, 0]) in (0, 1)
+
+    team = asyncrl.load_policy(V1 / "team.ckpt")  # with an LSTM, connectors and a pool of snapshots
+    boards = ({"observation": row.reshape(3, 3, 2), "action_mask": np.ones(9)} for row in np.eye(18)[:6])
+    assert [team.act(board, agent="player_2") for board in boards] == [8, 2, 4, 4, 4, 8]
+
+
+def test_its_recording_reads_whole():
+    episodes = list(asyncrl.read_episodes("run/training.episodes"))
+    assert (len(episodes), sum(map(len, episodes))) == (12, 192)
+    assert episodes[0].observations[0] == pytest.approx(
+        [0.0386123, -0.0492794, 0.0181016, -0.0107425], abs=1e-6
+    )
+
+
+def test_it_resumes_with_its_counters_replay_and_recording():
+    summary = asyncrl.run(asyncrl.load_config("run/config.toml", stop={"env_steps": 256}))
+    assert (summary.env_steps, summary.updates, summary.env_restarts >= 3) == (256, 48, True)
+    assert (logged("progress")[-1]["metrics"]["buffer_steps"], logged("warning")) == (256, [])
+    assert sum(map(len, asyncrl.read_episodes("run/training.episodes"))) == 256
+
+
+def test_it_is_shown_and_exported():
+    report = python("-m", "asyncrl_tui", "run", "--once")
+    assert all(word in report.stdout for word in ("192", "InjectedFault", "9.5")), report
+    assert cli("export", "run").returncode == 0
