@@ -182,11 +182,11 @@ class SAC(ReplaySettings, frozen=True, kw_only=True):
     """Soft actor-critic, with twin critics and a learned temperature."""
 
     head: ClassVar[Head] = "squashed"
+    usual: ClassVar = {**ReplaySettings.usual, "warmup_steps": (5000, 20_000)}
 
     name: Part = "sac"
     batch_steps: Count = 64
     max_grad_norm: Positive = 1000.0
-    n_step: Annotated[int, Meta(ge=1, le=1000)] = 2
     tau: Annotated[float, Meta(gt=0, le=1)] = 0.01
     """The share of the way that the target critics move at each gradient step."""
     initial_temperature: Annotated[float, Meta(gt=0, le=1000)] = 0.2
