@@ -29,7 +29,7 @@ def main():
     usual = [name for name in WORKLOADS if name != "pong"]
     parser.add_argument("workloads", nargs="*", default=usual, help=f"any of {', '.join(WORKLOADS)}")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=8)
+    parser.add_argument("--seconds", type=float, default=4)
     options, options.flags = parser.parse_known_args()
 
     for name in options.workloads:

@@ -139,8 +139,8 @@ def act_seconds(width):
     return min(timeit.repeat(partial(policy.act, np.zeros(4, "f")), number=500, repeat=5)) / 500
 
 
-async def agents_sampling_share():
-    """The speed of sampling two-agent CartPole with 64 envs, and of stepping it bare with random actions."""
+async def agents_sampling_share(num_envs):
+    """The speed of sampling two-agent CartPole, and of stepping it bare with random actions."""
     env, steps = TwoCartPoles(), 100_000
     env.reset(seed=1)
     began = time.monotonic()
@@ -149,7 +149,9 @@ async def agents_sampling_share():
         if not env.agents:
             env.reset()
     bare = steps / (time.monotonic() - began)
-    async with asyncrl.open_runner(asyncrl.Config(env=TwoCartPoles, runners={"num_envs": 64})) as runner:
+    async with asyncrl.open_runner(
+        asyncrl.Config(env=TwoCartPoles, runners={"num_envs": num_envs})
+    ) as runner:
         await runner.sample(num_steps=5000)
         began = time.monotonic()
         await runner.sample(num_steps=steps)
@@ -176,10 +178,10 @@ def main():
         elif name == "act":
             figures = (f"{act_seconds(n) * 1e6:.0f} us with {n} units" for n in (64, 640))
         else:
-            ours, bare = uvloop.run(agents_sampling_share())
+            speeds = {n: uvloop.run(agents_sampling_share(n)) for n in (16, 64, 256)}
             figures = (
-                f"{ours:,.0f} steps/s with two agents",
-                f"{ours / bare:.2f} of the bare env's; target 0.5",
+                f"{ours:,.0f} steps/s, {ours / bare:.2f} of bare, with {n} envs"
+                for n, (ours, bare) in speeds.items()
             )
         print(f"{name:<12}{'; '.join(figures)}", flush=True)
 
