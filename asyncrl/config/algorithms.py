@@ -167,7 +167,7 @@ class DQN(ReplaySettings, frozen=True, kw_only=True):
     }
 
     name: Part = "dqn"
-    batch_steps: Count = 256
+    batch_steps: Count = 512
     anneal: bool = True
     batch_size: Annotated[int, Meta(ge=1, le=65536)] = 128
     updates_per_step: Annotated[float, Meta(gt=0, le=1000)] = 0.25

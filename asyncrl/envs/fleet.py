@@ -120,7 +120,8 @@ class Fleet:
         try:
             match report:
                 case Done() if self.placement.layout and host.last_tick:
-                    self.placement.layout.observe(host.last_tick)
+                    step_s = self.memory.heartbeat.step_s.item(host.members[0])
+                    self.placement.layout.observe(host.last_tick, step_s)
                 case Created(index, spec) if (
                     not self.closing and self._by_index[index].state is State.BUILDING
                 ):

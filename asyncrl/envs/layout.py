@@ -13,8 +13,10 @@ _TIMED_CALLS = 9
 _LONGEST_TRIAL_S = 0.5
 _SLOW_S = 2e-3
 _BLOCKED_S = 200e-6
-_TINY_S = 20e-6
+_TINY_S = 16e-6
 """Steps this short cost less than acting and learning do, which then need a core of their own."""
+_COLD_FACTOR, _WARM_CALLS = 4, 64
+"""An env's first steps take up to so many times as long, so a near miss is timed for longer."""
 _WORTH_A_HOST_S = 500e-6
 """Less work than this in a tick does not repay waking another host, and acting for it separately."""
 _MOST_HOSTS = 256
@@ -30,10 +32,13 @@ class Layout:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._calls: list[Done] = []
+        self._step_s = math.inf
         self._untimed = False
 
-    def observe(self, call: Done) -> None:
+    def observe(self, call: Done, step_s: float) -> None:
+        """`step_s` is the env's own time for its latest step, or 0 before the first."""
         self._calls.append(call)
+        self._step_s = min(self._step_s, step_s or math.inf)
 
     def give_up_timing(self) -> None:
         self._untimed = True
@@ -55,9 +60,10 @@ class Layout:
             return math.ceil(instances / _MOST_HOSTS)
         if config.deterministic:
             return math.ceil(instances / usable_cores())
-        step_s = min(call.wall_s for call in self._calls)
-        cores = usable_cores() - (step_s < _TINY_S)
-        hosts = min(round(instances * step_s / _WORTH_A_HOST_S), cores // config.runners.num_env_runners)
+        wanted = round(instances * min(call.wall_s for call in self._calls[:_TIMED_CALLS]) / _WORTH_A_HOST_S)
+        if wanted > 1 and _TINY_S <= self._step_s < _COLD_FACTOR * _TINY_S and len(self._calls) < _WARM_CALLS:
+            return None
+        hosts = min(wanted, (usable_cores() - (self._step_s < _TINY_S)) // config.runners.num_env_runners)
         return math.ceil(instances / max(1, hosts))
 
     def _is_slow(self, ticking_s: float) -> bool | None:

@@ -50,7 +50,14 @@ class Aim(toys.Constant):
 @pytest.mark.parametrize("settings", [{}, {"priority_exponent": 0.6, "n_step": 1}])
 @pytest.mark.parametrize("where", ["observation", "info"])
 def test_dqn_learns_and_never_takes_a_masked_action(where, settings):
-    algorithm = {"name": "dqn", "warmup_steps": 256, "learning_rate": 0.01, "batch_size": 32, **settings}
+    algorithm = {
+        "name": "dqn",
+        "batch_steps": 256,
+        "warmup_steps": 256,
+        "learning_rate": 0.01,
+        "batch_size": 32,
+        **settings,
+    }
     summary = asyncrl.run(
         config(toys.Masked, algorithm, 2048, env_config={"where": where}, deterministic=True)
     )
