@@ -42,8 +42,6 @@ FOR_A_GPU = {
     "ppo-pong": ("ALE/Pong-v5", 10_000_000, 18, {"runners": {"num_envs": 64}}),
     "sac-cheetah": ("HalfCheetah-v5", 200_000, 5000, {}),
 }
-TO_THE_END = ("ppo-cheetah", "ppo-hopper", "ppo-lander")
-"""These use up their steps. The rest stop at the target."""
 
 
 class Curve(asyncrl.Callbacks):
@@ -64,7 +62,7 @@ def train(settings, seed, overrides):
 def learn(name, seed, overrides):
     """The run's curve, and its seconds."""
     (env, env_steps, target, settings), curve = (SUITE | FOR_A_GPU)[name], Curve()
-    stop = {"env_steps": env_steps, "episode_return": None if name in TO_THE_END else target}
+    stop = {"env_steps": env_steps, "episode_return": target}
     settings = {
         "env": env,
         "algorithm": {"name": name.split("-")[0]},
@@ -118,7 +116,7 @@ def self_play(seed):
                 seed=seed,
                 run_dir=run_dir,
                 multi_agent={"self_play": True},
-                stop={"env_steps": 500_000},
+                stop={"env_steps": 300_000},
             )
         )
         team = asyncrl.load_policy(run_dir)
@@ -179,10 +177,8 @@ def main():
             *(learn(name, seed, overrides_from(flags)) for seed in seeds), strict=True
         )
         steps = [next((x for x, y in points if y >= target), math.inf) for points in curves[name]]
-        line = f"{name:<17}{target} after {spread(steps)} of {budget:,} steps; {median(seconds):.1f} s a run"
         print(
-            line
-            + f", and ends at {spread([points[-1][1] for points in curves[name]])}" * (name in TO_THE_END),
+            f"{name:<17}{target} after {spread(steps)} of {budget:,} steps; {median(seconds):.1f} s",
             flush=True,
         )
     if options.plot:
