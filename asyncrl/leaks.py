@@ -2,6 +2,7 @@
 
 import gc
 import linecache
+import sys
 import sysconfig
 import tracemalloc
 from collections import Counter
@@ -35,6 +36,7 @@ class LeakFinder:
         tracemalloc.start(_FRAMES)
 
     def mark(self) -> None:
+        sys._clear_type_cache()  # it holds on to attribute names, and takes a long time to fill
         gc.collect()
         own = tracemalloc.get_traced_memory()[0] + tracemalloc.get_tracemalloc_memory()
         self._native.append(psutil.Process().memory_info().rss - own)

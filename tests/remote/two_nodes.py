@@ -16,7 +16,8 @@ from tests.conftest import FOREVER, is_running, logged, next_event, small, until
 
 assert [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup] == ["lo"]
 assert (Path.home() / "ray_bootstrap_config.yaml").exists()
-NODE = {"num_cpus": 2, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
+# With room for one runner on each node, the node that is killed is sure to have one.
+NODE = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
 
 
 async def main(cluster, worker, ledger):
@@ -35,6 +36,7 @@ async def main(cluster, worker, ledger):
         assert (await next_event(trainer, "env_fault")).kind == "crash"
         await next_event(trainer, "progress", lambda event: event.healthy_envs == 4)
         await asyncio.to_thread(cluster.remove_node, worker, allow_graceful=False)
+        await asyncio.to_thread(cluster.add_node, wait=False, **NODE)
         restart = await next_event(trainer, "runner_restart")
         assert "lost" in restart.message
         await until(lambda: (restart.worker_index, True) in lives())
@@ -51,11 +53,7 @@ async def main(cluster, worker, ledger):
 
 
 if __name__ == "__main__":
-    health = {
-        "health_check_initial_delay_ms": 0,
-        "health_check_period_ms": 500,
-        "health_check_failure_threshold": 3,
-    }
+    health = {"health_check_period_ms": 1000, "health_check_failure_threshold": 5}
     cluster = Cluster(True, head_node_args={**NODE, "include_dashboard": False, "_system_config": health})
     try:
         worker = cluster.add_node(**NODE)
