@@ -67,6 +67,7 @@ class _ActorLink:
         """Cancelling loses no message: the same request is awaited again."""
         with _losses():
             self._next = self._next or asyncio.wrap_future(self._actor.get.remote().future())
+            self._next.add_done_callback(_mark_seen)
             await asyncio.wait([self._next])
             arrived, self._next = self._next, None
             if message := arrived.result():
@@ -104,6 +105,12 @@ class _Actor:
             await outpost.serve(self)
         finally:
             await self._outbox.put(b"")
+
+
+def _mark_seen(request: "asyncio.Future[bytes]") -> None:
+    """The last request may fail when nobody waits for it any more, which asyncio would log."""
+    if not request.cancelled():
+        request.exception()
 
 
 @contextmanager

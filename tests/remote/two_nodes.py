@@ -35,8 +35,8 @@ async def main(cluster, worker, ledger):
     async with asyncrl.open_trainer(config) as trainer:
         assert (await next_event(trainer, "env_fault")).kind == "crash"
         await next_event(trainer, "progress", lambda event: event.healthy_envs == 4)
+        cluster.add_node(**NODE)  # a spare, for the restart
         await asyncio.to_thread(cluster.remove_node, worker, allow_graceful=False)
-        await asyncio.to_thread(cluster.add_node, wait=False, **NODE)
         restart = await next_event(trainer, "runner_restart")
         assert "lost" in restart.message
         await until(lambda: (restart.worker_index, True) in lives())
