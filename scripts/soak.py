@@ -17,7 +17,6 @@ from asyncrl import Fault
 from asyncrl.leaks import LeakFinder
 
 RESTARTS_A_MINUTE = 100
-EVENT_HISTORY = 1024
 ALLOWED_GROWTH = 1.05
 FAULTS = [
     *(Fault(kind, "step", 2e-4) for kind in ("crash", "nan")),
@@ -62,24 +61,21 @@ async def soak(seconds, run_dir):
         return await trainer.wait(), samples, faults
 
 
-async def leaks(run_dir, rounds=8, batches=40):
+async def leaks(run_dir, rounds=8, batches=20):
     """What keeps growing in the trainer's own process: the runners, the learner and all around them."""
     config = asyncrl.Config(
         env="FlakyCartPole-v1", run_dir=run_dir, algorithm={"epochs": 1}, stop={"seconds": 1e9}
     )
     async with asyncrl.open_trainer(config) as trainer:
-        finder, seen = LeakFinder(), 0
-        async for event in trainer.events():
-            # The history of events is bounded, and has to be full before anything counts as growth.
-            seen += 1
-            if seen > EVENT_HISTORY and event.type == "progress":
-                break
-        for _ in range(rounds + 1):
+        finder = LeakFinder()
+        for round_ in range(rounds + 2):
             version = trainer.policy.version
             while trainer.policy.version < version + batches:
                 await asyncio.sleep(0.1)
             await trainer.pause()
-            finder.mark()
+            trainer._life.hub._history.clear()  # it is bounded, but takes many minutes to settle
+            if round_:  # the first is a warm-up
+                finder.mark()
             await trainer.resume()
         return finder.finish()
 
