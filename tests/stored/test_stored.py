@@ -1,5 +1,6 @@
 """Files that a release wrote. They are never regenerated: every later release must open them as they are."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import asyncrl
+from asyncrl.envs.source import EnvSource
 from tests.conftest import cli, logged, python
 
 V1 = Path(__file__).parent / "v1"
@@ -48,3 +50,43 @@ def test_it_is_shown_and_exported():
     report = python("-m", "asyncrl_tui", "run", "--once")
     assert all(word in report.stdout for word in ("192", "InjectedFault", "9.5")), report
     assert cli("export", "run").returncode == 0
+
+
+SCALES = json.loads((V1 / "scales/expected.json").read_text())
+"""Runs whose encoder, normaliser, reward scale, action bounds or batch would be chosen otherwise today."""
+
+
+def outputs_and_actions(policy, config):
+    env = EnvSource(config.env, config.env_config).build({}, remote=False)
+    seen = [env.reset(seed=seed)[0] for seed in range(4)]
+    columns = {"observation": torch.from_numpy(np.stack(seen))}
+    outputs = policy.network(columns | policy.from_env(columns))
+    return outputs.flatten().tolist(), np.ravel([policy.act(observation) for observation in seen]).tolist()
+
+
+@pytest.mark.parametrize("name", SCALES)
+def test_a_run_with_other_scales_acts_as_it_did_and_resumes(name):
+    shutil.copytree(V1 / "scales" / name, name)
+    config = asyncrl.load_config(f"{name}/config.toml")
+    outputs, actions = outputs_and_actions(asyncrl.load_policy(name), config)
+    assert outputs == pytest.approx(SCALES[name]["outputs"], abs=1e-6)
+    assert actions == pytest.approx(SCALES[name]["actions"], abs=1e-6)
+
+    before = asyncrl.load_policy(name).version
+    steps = (before + 1) * config.algorithm.batch_steps
+    still = {"learning_rate": 0.0}
+    summary = asyncrl.run(
+        asyncrl.load_config(f"{name}/config.toml", stop={"env_steps": steps}, algorithm=still)
+    )
+    resumed = asyncrl.load_policy(name)
+    assert (summary.env_steps, resumed.version, summary.eval_return is None) == (steps, before + 1, False)
+    if name in ("prices", "dim"):  # nothing in them is learned without gradients, and that must stay so
+        assert outputs_and_actions(resumed, config)[0] == pytest.approx(outputs, abs=1e-6)
+
+
+def test_a_resumed_run_keeps_the_batch_that_was_its_default():
+    shutil.copytree(V1 / "scales/wide", "wide")
+    stored = asyncrl.load_config("wide/config.toml")
+    same = {key: getattr(stored, key) for key in ("env", "run_dir", "model", "runners", "evaluation")}
+    summary = asyncrl.run(asyncrl.Config(**same, stop={"env_steps": 4096}))
+    assert (summary.env_steps, summary.updates) == (4096, 2)
