@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from asyncrl.episodes.buffer import EpisodesBuffer
     from asyncrl.episodes.episode import End, Episode
     from asyncrl.episodes.recording import read_episodes, write_episodes
-    from asyncrl.errors import AsyncRLError, ConfigError, EnvError, FormatError, TrainingError
+    from asyncrl.errors import AsyncRLError, ConfigError, EnvError, FormatError, RunnerLost, TrainingError
     from asyncrl.events import EvaluationResult, Summary
     from asyncrl.policies.connectors import Connector
     from asyncrl.policies.exporting import export_policy
@@ -59,7 +59,7 @@ _HOMES = {
     "episodes.buffer": "EpisodesBuffer",
     "episodes.episode": "End Episode",
     "episodes.recording": "read_episodes write_episodes",
-    "errors": "AsyncRLError ConfigError EnvError FormatError TrainingError",
+    "errors": "AsyncRLError ConfigError EnvError FormatError RunnerLost TrainingError",
     "events": "EvaluationResult Summary",
     "policies.connectors": "Connector",
     "policies.exporting": "export_policy",
@@ -104,6 +104,7 @@ __all__ = [
     "ReplayAlgorithm",
     "ReplaySettings",
     "Runner",
+    "RunnerLost",
     "Runners",
     "Setup",
     "Stop",

@@ -19,3 +19,7 @@ class TrainingError(AsyncRLError):
 
 class FormatError(AsyncRLError, ValueError):
     """Stored or received bytes are damaged, foreign, or from a newer version."""
+
+
+class RunnerLost(AsyncRLError):
+    """A runner's process or node died or went silent. It ends the run only if that keeps happening."""

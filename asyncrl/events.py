@@ -6,6 +6,8 @@ from typing import Literal, Self
 
 from msgspec import Struct, field
 
+from asyncrl.errors import AsyncRLError
+
 FORMAT_VERSION = 1
 """The version of the run folder: `events.jsonl`, `config.toml` and `summary.json`."""
 
@@ -40,6 +42,10 @@ class Summary(Struct, frozen=True, kw_only=True):
     """The mean return of the last complete evaluation."""
     env_restarts: int
     run_dir: str
+    fault_rate: float = 0.0
+    """The share of training episodes that a fault interrupted. `episode_return` leaves those out."""
+    eval_crash_rate: float | None = None
+    """The `crash_rate` of the evaluation that gave `eval_return`."""
     format_version: int = FORMAT_VERSION
 
 
@@ -60,6 +66,8 @@ class RunStart(Event, tag="run_start", frozen=True, kw_only=True):
     algorithm: str
     device: str
     parameters: int
+    encoders: dict[str, str] = {}
+    """How each part of the observation reaches the network."""
     env_steps: int
     """Above 0 if the run is resumed."""
     seconds: float
@@ -110,7 +118,7 @@ class Progress(Event, tag="progress", frozen=True, kw_only=True):
     steps_per_s: float
     episodes: int
     episode_return: float | None
-    """The mean over the last 20 finished episodes. Interrupted episodes are left out."""
+    """The mean over the last 20 episodes, in the order in which they began. Interrupted ones are left out."""
     episode_length: float | None
     lost_episodes: int
     """Episodes that a fault interrupted."""
@@ -196,10 +204,14 @@ class EvaluationResult(Event, tag="evaluation", frozen=True, kw_only=True):
     """Of the snapshot that was evaluated."""
     status: Literal["complete", "timeout", "failed"]
     episodes: int
-    """The episodes that finished, and that the figures are made of."""
+    """The episodes that have a result, and that the figures are made of."""
     unfinished_episodes: int
     crashed_episodes: int
-    """Attempts that a fault interrupted. Each was played again."""
+    """Attempts that a fault interrupted, replays included."""
+    crash_rate: float = 0.0
+    """The share of `episodes` whose first attempt a fault interrupted."""
+    scored_crashes: int = 0
+    """The `episodes` whose result is that first attempt, and not a clean replay."""
     steps: int
     return_mean: float | None
     return_std: float | None
@@ -234,7 +246,9 @@ class RunnerRestart(Event, tag="runner_restart", frozen=True, kw_only=True):
 
     @classmethod
     def after(cls, error: Exception, *, worker_index: int, in_evaluation: bool = False) -> Self:
-        details = "".join(format_exception(error)).encode(errors="backslashreplace").decode()
+        is_outside_cause = isinstance(error, AsyncRLError | OSError)  # our own frames would only hide it
+        details = str(error) if is_outside_cause else "".join(format_exception(error))
+        details = details.encode(errors="backslashreplace").decode()
         return cls(
             worker_index=worker_index, in_evaluation=in_evaluation, message=repr(error), traceback=details
         )

@@ -38,6 +38,9 @@ class SlotStatus(msgspec.Struct, kw_only=True, omit_defaults=True):
     """How long that call may take."""
     step_s: float | None = None
     """How long its steps take."""
+    steps: int = 0
+    episode_steps: int = 0
+    """Of its open episode."""
     episodes: int = 0
     episode_return: float | None = None
     """Of its last finished episode."""

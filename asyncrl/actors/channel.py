@@ -28,6 +28,10 @@ class Channel(Generic[T]):
         self._send_blocked, self._receive_blocked = Stopwatch(), Stopwatch()
         self._high_water = 0.0
 
+    def set_limits(self, **limits: float) -> None:
+        """For a channel that is still empty."""
+        self._limits |= limits
+
     async def send(self, item: T, **cost: float) -> None:
         def fits() -> bool:
             return not self._items or all(self._held[key] + cost[key] <= self._limits[key] for key in cost)

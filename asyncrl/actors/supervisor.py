@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 import anyio
 
+from asyncrl.errors import AsyncRLError, RunnerLost
+
 FIRST_DELAY_S = 0.1
 LONGEST_DELAY_S = 5.0
 
@@ -38,22 +40,21 @@ async def supervise(
     *,
     progress: Callable[[], int],
     on_restart: Callable[[Exception], None],
-    fatal: type[Exception],
     attempts: int,
 ) -> None:
     """Call `run` until it returns, starting it again whenever it raises.
 
-    An error of the `fatal` type passes through, and so does the last of `attempts` errors in a row
-    without progress.
+    An error that asyncrl raises on purpose passes through, unless it is a lost runner. So does the last of
+    `attempts` errors in a row without progress.
     """
     backoff = Backoff()
     while True:
         try:
             with unwrapped_errors():
                 return await run()
-        except fatal:
-            raise
         except Exception as error:
+            if isinstance(error, AsyncRLError) and not isinstance(error, RunnerLost):
+                raise
             delay_s = backoff.fail(progress())
             if backoff.failures >= attempts:
                 raise

@@ -1,12 +1,15 @@
 """What PPO and IMPALA share: rating a batch, dealing it into minibatches, and the rest of the loss."""
 
+import operator
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from asyncrl.actors.thread import check_cancelled
 from asyncrl.algorithms.algorithm import Algorithm, Setup
-from asyncrl.algorithms.batch import ROWS_AT_ONCE, Batch, select, split
+from asyncrl.algorithms.batch import Batch, rows_at_once, select, split, split_selected
 from asyncrl.algorithms.devices import send
 from asyncrl.algorithms.schedules import value_at
 from asyncrl.episodes.chunks import MASKS
@@ -18,6 +21,8 @@ from asyncrl.seeding import derive_seed
 
 
 class ActorCritic(Algorithm):
+    normalizes_rewards = True
+
     def __init__(self, setup: Setup) -> None:
         if not hasattr(setup.policy.network, "critic"):
             raise ConfigError(
@@ -30,6 +35,9 @@ class ActorCritic(Algorithm):
         model = self.policy.design.model
         self._run_steps = model.sequence_steps if model.memory else 1
 
+    def scale_values(self, factor: float) -> None:
+        self.policy.network.critic.scale_values(factor)
+
     def policy_loss(self, log_probs: Tensor, minibatch: Tensors) -> tuple[Tensor, Tensors]:
         """The loss for these log-probabilities of the minibatch's samples, and what else to report."""
         raise NotImplementedError
@@ -37,7 +45,7 @@ class ActorCritic(Algorithm):
     def rate(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """For each step: the policy's masked outputs, the value before it, and the value after it."""
         pieces = []
-        for piece in split(batch.inputs, max(self.settings.minibatch_size, ROWS_AT_ONCE)):
+        for piece in split(batch.inputs, max(self.settings.minibatch_size, rows_at_once(batch.inputs))):
             check_cancelled()
             with as_when_acting(self.own_modules):
                 pieces.append(self.policy.network.with_critic(piece))
@@ -60,7 +68,7 @@ class ActorCritic(Algorithm):
             ]
         return results
 
-    def _minibatches(self, batch: Batch, steps: Tensors, shuffler: torch.Generator) -> list[Tensors]:
+    def _minibatches(self, batch: Batch, steps: Tensors, shuffler: torch.Generator) -> Iterator[Tensors]:
         """With memory, runs of consecutive steps stay together."""
         count, run = len(batch.rows), self._run_steps
         order = torch.randperm(count // run, generator=shuffler)
@@ -73,10 +81,11 @@ class ActorCritic(Algorithm):
             )
         order = send(order, self.device)
         rows = batch.rows[order]
-        shuffled = select(batch.inputs, rows) | select(steps, order)
+        shuffled = select(steps, order)
         if run > 1:
             shuffled[CONTINUES] = rows == rows.roll(1) + 1
-        return split(shuffled, self.settings.minibatch_size)
+        size = self.settings.minibatch_size
+        return map(operator.or_, split_selected(batch.inputs, rows, size), split(shuffled, size))
 
     def step(self, minibatch: Tensors) -> Tensors:
         distribution = self.policy.distribution

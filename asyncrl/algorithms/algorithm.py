@@ -6,15 +6,18 @@ from typing import Any, ClassVar
 
 import torch
 from msgspec import Struct
+from msgspec.structs import replace
 
 from asyncrl.algorithms.batch import Batch
 from asyncrl.algorithms.graphs import GradientStep
 from asyncrl.algorithms.optimizer import Optimizer
+from asyncrl.algorithms.reward_scale import RewardScale
 from asyncrl.algorithms.schedules import annealed, value_at
 from asyncrl.config import AlgorithmSettings, Config
 from asyncrl.episodes.chunks import Chunks
 from asyncrl.events import Event
 from asyncrl.policies.layers import Tensors
+from asyncrl.policies.normalizer import normalize_batch
 from asyncrl.policies.own_modules import own_modules
 from asyncrl.policies.policy import Policy
 
@@ -39,6 +42,8 @@ class Algorithm:
     Settings: ClassVar[type[AlgorithmSettings]] = AlgorithmSettings
     """The keys of the `[algorithm]` table."""
     settings: Any
+    normalizes_rewards: ClassVar[bool] = False
+    """Whether its rewards are divided by their running scale. Outliers are limited either way."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup, self.policy, self.device = setup, setup.policy, setup.device
@@ -50,6 +55,8 @@ class Algorithm:
         self.gradient_step = GradientStep(self.step, setup.device, setup.emit)
         """Calls `step`, as a CUDA graph on a GPU."""
         self.own_modules = own_modules(self.policy.network)
+        has_unit = self.normalizes_rewards and self.policy.design.measures_scales
+        self.reward_scale = RewardScale(has_unit=has_unit)
         until = setup.config.stop.env_steps if self.settings.anneal else None
         self._learning_rate = annealed(self.settings.learning_rate, until)
 
@@ -57,6 +64,11 @@ class Algorithm:
     def wants_every_core(self) -> bool:
         """On a CPU: whether the envs will mostly be waiting for the learner, whose work is arithmetic."""
         return self.policy.is_large
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        """Each attribute that is one. They are all watched for gradients that are not finite."""
+        return [value for value in vars(self).values() if isinstance(value, Optimizer)]
 
     def update(self, batch: Batch, env_steps: int) -> Tensors:
         """Train on a batch, and return metrics as scalar tensors. `env_steps` came before the batch."""
@@ -73,16 +85,38 @@ class Algorithm:
     def prepare_to_act(self, env_steps: int) -> None:
         """Called before each snapshot of the policy goes to the runners."""
 
+    def scale_values(self, factor: float) -> None:
+        """With `normalizes_rewards`: the unit has grown, so multiply all learned values by `factor`."""
+
     def learn(self, chunks: Chunks, env_steps: int, new_steps: int) -> tuple[int, Tensors]:
         """Take in the experience of `new_steps` env steps. Return the updates made, and their metrics."""
         self.optimizer.learning_rate.fill_(value_at(self._learning_rate, env_steps))
+        self._measure_rewards(chunks, env_steps)
         updates, metrics = self._learn(chunks, env_steps, new_steps)
+        if self.normalizes_rewards:
+            metrics["reward_scale"] = torch.tensor(self.reward_scale.unit, dtype=torch.float64)
         return updates, metrics | {"learning_rate": self.optimizer.learning_rate}
 
     def _learn(self, chunks: Chunks, env_steps: int, new_steps: int) -> tuple[int, Tensors]:
-        metrics = self.update(Batch.from_chunks(chunks, self.device), env_steps)
-        self.policy.learn(chunks)
-        return 1, metrics
+        statistics = self.policy.statistics()  # those that the policy acted with, but for the first batch
+        self._report(self.policy.learn(chunks))
+        inputs = chunks.observations | chunks.inputs
+        inputs |= normalize_batch(inputs, statistics or self.policy.statistics())
+        chunks = replace(chunks, inputs=inputs, rewards=self.reward_scale.apply(chunks.rewards))
+        return 1, self.update(Batch.from_chunks(chunks, self.device), env_steps)
+
+    def _measure_rewards(self, chunks: Chunks, env_steps: int) -> None:
+        scale = self.reward_scale
+        has_values = scale.is_known and env_steps > getattr(self.settings, "warmup_steps", 0)
+        unit = scale.unit
+        self._report(scale.learn(chunks))
+        # A fall is gradual, or it corrects a unit that was wrong. Neither calls for larger values.
+        if has_values and scale.unit > unit:
+            self.scale_values(unit / scale.unit)
+
+    def _report(self, events: list[Event]) -> None:
+        for event in events:
+            self.setup.emit(event)
 
 
 def mean_of(results: list[Tensors]) -> Tensors:

@@ -1,6 +1,7 @@
 """Chunks as the tensors that a loss reads."""
 
 import math
+from collections.abc import Iterator
 from typing import Self
 
 import torch
@@ -12,15 +13,14 @@ from asyncrl.episodes.chunks import Array, Chunks
 from asyncrl.policies.layers import Tensors
 from asyncrl.policies.player import mask_tensor
 
-ROWS_AT_ONCE = 1024
-"""For passes without gradients, so that those over pixels take bounded memory."""
+_ROWS_AT_ONCE, _NUMBERS_AT_ONCE = 1024, 4 << 20
 
 
 class Batch(Struct):
     """S steps and their S + C observations, on the learner's device."""
 
     inputs: Tensors
-    """For each observation: what the network took when acting."""
+    """For each observation: what the network takes, normalised as its weights expect."""
     rows: Tensor
     """For each step: the row of its observation. The next row is the observation that followed."""
     masks: Tensor | None
@@ -63,3 +63,23 @@ def split(columns: Tensors, most_rows: int) -> list[Tensors]:
     parts = math.ceil(len(next(iter(columns.values()))) / most_rows)
     pieces = (column.tensor_split(parts) for column in columns.values())
     return [dict(zip(columns, part, strict=True)) for part in zip(*pieces, strict=True)]
+
+
+def split_selected(columns: Tensors, rows: Tensor, most_rows: int) -> Iterator[Tensors]:
+    """The parts of `split(select(columns, rows), most_rows)`, with only a few of them copied at a time."""
+    parts = rows.tensor_split(math.ceil(len(rows) / most_rows))
+    together = max(1, _NUMBERS_AT_ONCE // (most_rows * _numbers_in_row(columns)))
+    for start in range(0, len(parts), together):
+        group = parts[start : start + together]
+        sizes = [len(part) for part in group]
+        pieces = (column.split_with_sizes(sizes) for column in select(columns, torch.cat(group)).values())
+        yield from (dict(zip(columns, part, strict=True)) for part in zip(*pieces, strict=True))
+
+
+def rows_at_once(columns: Tensors) -> int:
+    """For passes without gradients, so that they take bounded memory however large the rows are."""
+    return max(1, min(_ROWS_AT_ONCE, _NUMBERS_AT_ONCE // _numbers_in_row(columns)))
+
+
+def _numbers_in_row(columns: Tensors) -> int:
+    return max(1, sum(math.prod(column.shape[1:]) for column in columns.values()))

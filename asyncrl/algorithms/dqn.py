@@ -9,16 +9,18 @@ from torch.nn.functional import mse_loss
 
 from asyncrl import config
 from asyncrl.algorithms.algorithm import Setup
-from asyncrl.algorithms.batch import ROWS_AT_ONCE, split
+from asyncrl.algorithms.batch import rows_at_once, split
 from asyncrl.algorithms.replay import ReplayAlgorithm, following
 from asyncrl.algorithms.schedules import value_at
 from asyncrl.algorithms.target import Target
 from asyncrl.episodes.chunks import MASKS
 from asyncrl.policies.layers import Tensors
+from asyncrl.policies.networks import Network
 
 
 class DQN(ReplayAlgorithm):
     Settings = config.DQN
+    normalizes_rewards = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -32,13 +34,20 @@ class DQN(ReplayAlgorithm):
     def randomness(self, env_steps: int) -> float:
         return value_at(self.settings.epsilon, env_steps)
 
+    def scale_values(self, factor: float) -> None:
+        for network in (self.policy.network, self.target.network):
+            if isinstance(network, Network):  # a user's own has no known output layer, and learns the change
+                network.actor.scale_outputs(factor)
+
     def prepare(self, block: Tensors) -> Tensors:
         """The targets of a few steps are worked out together, from the networks as they are before those."""
         if self._target_age >= self.settings.target_interval:
             self.target.follow(1.0)
             self._target_age.zero_()
         self._target_age += len(block["rewards"]) // self.settings.batch_size
-        values = torch.cat([self._value(after) for after in split(following(block), ROWS_AT_ONCE)])
+        after = following(block)
+        pieces = split(after, max(self.settings.batch_size, rows_at_once(after)))
+        values = torch.cat([self._value(piece) for piece in pieces])
         targets = torch.addcmul(block["rewards"][:, None], block["discounts"][:, None], values)
         kept = {name: block[name] for name in (*(leaf.name for leaf in self.policy.inputs.leaves), "weights")}
         return kept | {"targets": targets, "actions": block[self._action][:, None]}

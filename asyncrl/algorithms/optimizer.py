@@ -29,7 +29,7 @@ class Optimizer:
         self.steps = self.weights.new_zeros(())
         """For Adam's bias correction. Skipped ones are not counted."""
         self._steps_before = 0.0
-        self._tried = False
+        self._skips = self.weights.new_zeros(())
         for parameter, gradient in zip(
             self._parameters, _pieces(self._gradient, self._parameters), strict=True
         ):
@@ -42,15 +42,15 @@ class Optimizer:
     def begin_batch(self) -> None:
         # The correction has long been 1 by then, and a float32 would stop counting.
         self._steps_before = self.steps.clamp_(max=_MOST_STEPS_COUNTED).item()
+        self._skips.zero_()
 
     @property
     def all_skipped(self) -> bool:
         """Since `begin_batch`. Both wait for the device."""
-        return self._tried and self.steps.item() == self._steps_before
+        return bool(self._skips) and self.steps.item() == self._steps_before
 
     def minimize(self, loss: Tensor) -> Tensor:
         """Take one step. Return the gradient's length before clipping: not finite if it was skipped."""
-        self._tried = True
         self._gradient.zero_()
         loss.backward()  # type: ignore[no-untyped-call]
         norm: Tensor = torch.linalg.vector_norm(self._gradient)
@@ -75,6 +75,7 @@ class Optimizer:
             found_inf=skipped,
         )
         self.steps.sub_(skipped)
+        self._skips.add_(skipped)
         return norm
 
 

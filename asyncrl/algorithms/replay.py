@@ -15,7 +15,6 @@ from asyncrl.episodes.buffer import EpisodesBuffer
 from asyncrl.episodes.chunks import MASKS, Chunks, Columns
 from asyncrl.errors import ConfigError
 from asyncrl.events import Note
-from asyncrl.policies.from_env import Normalize
 from asyncrl.policies.layers import Tensors, to_tensors
 from asyncrl.policies.own_modules import as_when_acting
 from asyncrl.seeding import derive_seed
@@ -46,9 +45,6 @@ class ReplayAlgorithm(Algorithm):
         self._owed = torch.zeros((), dtype=torch.float64)
         """The fraction of a gradient step that is carried to the next batch."""
         self._steps_a_draw = 0
-        # Stored inputs would go stale as the statistics move, so a final normaliser is applied at each draw.
-        last = self.policy.from_env.steps[-1:]
-        self._normalize = last[0] if last and isinstance(last[0], Normalize) else None
 
     def prepare(self, block: Tensors) -> Tensors:
         """Rework the minibatches of the next few steps at once, where that is quicker than in each step."""
@@ -66,7 +62,7 @@ class ReplayAlgorithm(Algorithm):
 
     def _learn(self, chunks: Chunks, env_steps: int, new_steps: int) -> tuple[int, Tensors]:
         self._store(chunks)
-        self.policy.learn(chunks)
+        self._report(self.policy.learn(chunks))
         warm_steps = min(new_steps, max(0, env_steps + new_steps - self.settings.warmup_steps))
         owed = self._owed.item() + warm_steps * self.settings.updates_per_step
         steps = math.floor(owed + 1e-9) if len(self.buffer) else 0
@@ -76,18 +72,17 @@ class ReplayAlgorithm(Algorithm):
             for done in range(0, steps, self._steps_a_draw)
             for result in self._train(min(self._steps_a_draw, steps - done), env_steps)
         ]
-        return steps, (mean_of(results) if results else {}) | {"buffer_steps": torch.tensor(len(self.buffer))}
+        metrics = mean_of(results) if results else {}
+        if "q_mean" in metrics:
+            metrics["q_mean"] = metrics["q_mean"].double() * self.reward_scale.unit
+        return steps, metrics | {"buffer_steps": torch.tensor(len(self.buffer))}
 
     def _store(self, chunks: Chunks) -> None:
+        """Rewards and a final normaliser are scaled at each draw, since their statistics move on."""
         seen = chunks.observations | chunks.inputs
-        inputs = {leaf.name: seen[leaf.name] for leaf in self.policy.inputs.leaves}
-        if self._normalize:
-            pipeline = self.policy.from_env
-            inputs |= pipeline.seen_by(len(pipeline.steps) - 1, chunks.observations, chunks.inputs)
+        inputs = {leaf.name: seen[leaf.name] for leaf in self.policy.inputs.leaves} | {MASKS: chunks.masks}
         try:
-            self.buffer.add_chunks(
-                replace(chunks, observations=inputs | {MASKS: chunks.masks}, actions=chunks.samples)
-            )
+            self.buffer.add_chunks(replace(chunks, observations=inputs, actions=chunks.samples))
         except ConfigError as error:
             raise ConfigError(f"algorithm.buffer_steps = {self.settings.buffer_steps}: {error}") from None
         if not self._steps_a_draw:
@@ -105,7 +100,8 @@ class ReplayAlgorithm(Algorithm):
             gamma=settings.gamma,
             importance_exponent=float(np.interp(env_steps / budget, (0, 1), (_FIRST_IMPORTANCE_EXPONENT, 1))),
         )
-        numbers = {"rewards": drawn.rewards, "discounts": drawn.discounts, "weights": drawn.weights}
+        rewards = self.reward_scale.apply(drawn.rewards, settings.n_step)
+        numbers = {"rewards": rewards, "discounts": drawn.discounts, "weights": drawn.weights}
         columns = self._inputs(drawn.observations) | to_tensors(drawn.actions)
         columns |= {_NEXT + name: column for name, column in self._inputs(drawn.next_observations).items()}
         columns |= {name: column.float() for name, column in to_tensors(numbers).items()}
@@ -125,7 +121,7 @@ class ReplayAlgorithm(Algorithm):
         inputs = to_tensors(stored)
         if not self.policy.has_seen_masks:
             del inputs[MASKS]
-        return inputs | (self._normalize.forward(inputs) if self._normalize else {})
+        return self.policy.normalized(inputs)
 
 
 def following(minibatch: Tensors) -> Tensors:

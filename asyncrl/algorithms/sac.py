@@ -14,7 +14,7 @@ from asyncrl.algorithms.algorithm import Setup
 from asyncrl.algorithms.optimizer import Optimizer
 from asyncrl.algorithms.replay import ReplayAlgorithm, following
 from asyncrl.algorithms.target import Target
-from asyncrl.policies.encoders import build_encoder
+from asyncrl.policies.encoders import build_encoder, cnns
 from asyncrl.policies.layers import Mlp, Tensors, initialize, settle
 from asyncrl.policies.policy import Policy
 
@@ -27,7 +27,7 @@ class TwinCritics(nn.Module):
     def __init__(self, policy: Policy, action_size: int, seed: int) -> None:
         super().__init__()
         model = policy.design.model
-        self.encoder = build_encoder(policy.inputs, model, seed)
+        self.encoder = build_encoder(policy.inputs, policy.design, seed)
         self.heads = nn.ModuleList(Mlp(self.encoder.size + action_size, 1, model, 0.1) for _ in range(2))
         initialize(self, torch.Generator().manual_seed(seed))
 
@@ -39,6 +39,7 @@ class TwinCritics(nn.Module):
 
 class SAC(ReplayAlgorithm):
     Settings = config.SAC
+    normalizes_rewards = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -48,6 +49,8 @@ class SAC(ReplayAlgorithm):
             -self._action_size if settings.target_entropy is None else settings.target_entropy
         )
         self.critics = TwinCritics(self.policy, self._action_size, setup.seed).to(self.device)
+        for ours, actors in zip(cnns(self.critics), cnns(self.policy.network), strict=False):
+            ours.scale = actors.scale
         self.critic_optimizer = Optimizer(
             self.critics.parameters(), settings.max_grad_norm, self.optimizer.learning_rate
         )
@@ -72,6 +75,14 @@ class SAC(ReplayAlgorithm):
                 f"{name}.{key}": value for key, value in optimizer.state().items()
             }
         return state
+
+    @torch.no_grad()
+    def scale_values(self, factor: float) -> None:
+        for critics in (self.critics, self.target.network):
+            for head in critics.modules():
+                if isinstance(head, Mlp):
+                    head.scale_outputs(factor)
+        self.log_temperature.add_(math.log(factor))
 
     def prepare(self, block: Tensors) -> Tensors:
         actions = torch.cat([block[leaf.name] for leaf in self._leaves], 1)

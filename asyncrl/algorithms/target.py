@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 from torch import Tensor, nn
 
 from asyncrl.algorithms.optimizer import flatten
+from asyncrl.policies.encoders import cnns
 from asyncrl.policies.layers import settle
 from asyncrl.policies.own_modules import own_modules
 
@@ -17,8 +18,8 @@ class Target(Generic[M]):
         """`weights` is the flat vector that an `Optimizer` has made of the original's parameters."""
         self.network = copy.deepcopy(original).requires_grad_(False).eval()
         self.weights, self._followed = flatten(list(self.network.parameters())), weights
-        # Users' modules may keep running statistics, as batch norm does. Ours have only constants.
-        pairs = zip(own_modules(self.network), own_modules(original), strict=True)
+        # Users' modules may keep running statistics, as batch norm does. Of ours, only a CNN has any.
+        pairs = zip(*([*own_modules(net), *cnns(net)] for net in (self.network, original)), strict=True)
         self._buffers = [
             both for ours, theirs in pairs for both in zip(ours.buffers(), theirs.buffers(), strict=True)
         ]

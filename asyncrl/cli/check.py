@@ -7,9 +7,12 @@ import anyio
 from msgspec.structs import replace
 
 from asyncrl.config import Config, Faults
+from asyncrl.config.idle import idle_settings
 from asyncrl.config.records import name_of
 from asyncrl.envs.leak_hunt import Hunt, hunt
 from asyncrl.envs.preflight import Findings, examine
+from asyncrl.envs.spaces import EnvSpec
+from asyncrl.errors import ConfigError
 from asyncrl.machine import usable_cores
 from asyncrl.runs.launchers import open_launcher
 from asyncrl_tui.wording import printable
@@ -19,6 +22,12 @@ _SAFETY_FACTOR = 50
 _LEAKS_SHOWN = 10
 _WANTED_STEPS_PER_S = 5000
 _MOST_SUGGESTED = {"process": 64, "task": 256}
+_SHARING = {
+    "independent": "do not disturb each other",
+    "observations": "disturb each other: one changes the other's observations",
+    "rewards": "disturb each other: one changes the other's rewards",
+    "unknown": "could not be compared: the env is slow, not repeatable, or acts outside its process",
+}
 
 
 def check(config: Config) -> int:
@@ -32,10 +41,13 @@ def check(config: Config) -> int:
             return await examine(config, launcher)
 
     found = anyio.run(look, backend_options={"use_uvloop": True})
-    problems = list(_problems(found))
+    if found.traits.problem is not None:
+        raise ConfigError(found.traits.problem)
+    facts = [*_facts(found), *_policy_facts(config, found.spec, atari=found.is_atari)]
+    problems = [*_problems(found), *(f"{sentence}." for sentence in idle_settings(config))]
     lines = [
         f"{name_of(config.env)} {'worked for a while' if found.fault else 'can be trained on'}.",
-        *(f"  {label:<14}{text}" for label, text in _facts(found)),
+        *(f"  {label:<14}{text}" for label, text in facts),
     ]
     lines += ["", "Worth fixing:", *(f"  {problem}" for problem in problems)] if problems else []
     lines += ["", "Suggested settings:", *(f"  {setting}" for setting in _suggestions(found, config))]
@@ -71,12 +83,33 @@ def check_leaks(config: Config, horizon: int | None) -> int:
 def _facts(found: Findings) -> Iterator[tuple[str, str]]:
     yield "observations", " ".join(found.observation_space.split())
     yield "actions", " ".join(found.action_space.split()) + (", masked" if found.masked else "")
+    yield "mask", _mask_text(found)
+    yield "two together", _SHARING[found.traits.sharing.verdict] if found.traits.sharing else "not tried"
     yield "dtypes", "differ from the spaces" if found.wrong_dtypes else "as the spaces say"
     yield "seeding", "repeatable" if found.repeatable else "not repeatable"
     yield "build", _duration(found.build_s)
     yield "reset", _duration(found.reset_s)
     yield "step", f"{_duration(found.step_s)}, slowest {_duration(found.slowest_step_s)}"
     yield "episodes", f"{found.episodes} ended in {found.steps:,} random steps"
+
+
+def _mask_text(found: Findings) -> str:
+    if found.mask is None:
+        return "none found"
+    return f"from {found.mask}" + ("" if found.masked else ", though it has ruled out nothing yet")
+
+
+def _policy_facts(config: Config, spec: EnvSpec, *, atari: bool) -> Iterator[tuple[str, str]]:
+    """Raises `ConfigError` where training would be refused."""
+    from asyncrl.runs.resolving import measure_run  # it imports torch, which --leaks can do without
+
+    size = measure_run(config, spec, atari=atari)
+    for place, (leaf, words) in enumerate(size.encoders.items()):
+        yield "encoders" * (place == 0), f"{leaf}: {words}"
+    if size.parameters:
+        yield "parameters", f"{size.parameters:,}"
+        yield "batch", f"{size.batch_steps:,} steps, {_size(size.batch_bytes)}"
+        yield "checkpoint", _size(size.checkpoint_bytes)
 
 
 def _problems(found: Findings) -> Iterator[str]:
@@ -89,17 +122,22 @@ def _problems(found: Findings) -> Iterator[str]:
         yield "One seed gave two results. Call super().reset(seed=seed), and draw from self.np_random."
     elif not found.varies:
         yield "Two seeds gave the same results. That is fine only if the env has no randomness."
+    if found.traits.sharing and found.traits.sharing.disturbs:
+        yield "Instances share state, in a module or a library. Each will need a process of its own."
     if not found.episodes:
         yield "No episode ended. If they never do, set max_episode_steps, or evaluate by steps."
 
 
 def _suggestions(found: Findings, config: Config) -> Iterator[str]:
-    waits = found.own_host or found.mode == "task"
-    wanted = 2 ** math.ceil(math.log2(max(1, _WANTED_STEPS_PER_S * found.step_s)))
-    num_envs = min(wanted, _MOST_SUGGESTED.get(found.mode, 1)) if waits else 2 * usable_cores()
+    """More envs help only while they wait. Those that compute need no more than keep the cores busy."""
+    wanted = _WANTED_STEPS_PER_S * found.step_s
+    if found.mode != "task":
+        wanted = min(wanted, usable_cores() * found.step_s / max(found.step_s - found.waiting_s, 1e-9))
+    num_envs = min(2 ** math.ceil(math.log2(max(1, wanted))), _MOST_SUGGESTED.get(found.mode, 1))
     yield f'runners.env_mode = "{found.mode}"'
     yield f"runners.num_envs = {max(num_envs, config.runners.num_envs)}"
-    if found.own_host and found.mode == "process":
+    waits = found.own_host and found.waiting_s > found.step_s / 2
+    if found.mode == "process" and (waits or (found.traits.sharing and found.traits.sharing.disturbs)):
         yield "runners.envs_per_host = 1"
     yield f"faults.step_timeout_s = {max(10, math.ceil(_SAFETY_FACTOR * found.slowest_step_s))}"
     yield f"faults.reset_timeout_s = {max(30, math.ceil(_SAFETY_FACTOR * found.reset_s))}"
@@ -108,3 +146,8 @@ def _suggestions(found: Findings, config: Config) -> Iterator[str]:
 def _duration(seconds: float) -> str:
     unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
     return f"{seconds * scale:.3g} {unit}"
+
+
+def _size(size: int) -> str:
+    unit, scale = ("GB", 1e9) if size >= 1e9 else ("MB", 1e6) if size >= 1e6 else ("KB", 1e3)
+    return f"{size / scale:.3g} {unit}"

@@ -1,7 +1,9 @@
 """A run's events for a person: a progress bar on a terminal, and plain lines anywhere else."""
 
+import math
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
+from textwrap import shorten
 from typing import Self
 
 from rich import progress as bars
@@ -27,6 +29,7 @@ from asyncrl_tui.wording import printable
 _PLAIN_INTERVAL_S = 5.0
 _FAULTS_SHOWN = 3
 _POLICIES_SHOWN = 3
+_LEAVES_WIDTH = 200
 _ENDINGS = {
     "signal": "Stopped by a signal",
     "error": "Failed",
@@ -57,7 +60,7 @@ class ConsoleView:
         )
         self._task = self._bar.add_task("waiting for the first update", total=None)
         self._next_line_s = self._earlier_s = 0.0
-        self._training = False
+        self._training = self._is_idle = False
         self._eval_return: float | None = None
         self._faults: Counter[tuple[str, str]] = Counter()
 
@@ -72,10 +75,11 @@ class ConsoleView:
     def show(self, event: Event) -> None:
         match event:
             case RunStart():
-                self._training = True
+                self._training, self._is_idle = True, event.env_steps >= event.stop.get("env_steps", math.inf)
                 self._print(
                     f"Training {event.algorithm.upper()} on {event.env} ({event.device}) in {event.run_dir}"
                 )
+                self._print(_encoders_text(event))
                 self._earlier_s = event.seconds
                 if event.env_steps:
                     self._print(f"Resuming after {event.env_steps:,} steps")
@@ -97,14 +101,16 @@ class ConsoleView:
             case RunWarning():
                 self._print(f"warning: {event.message}", "yellow")
             case RunEnd():
-                self._print(_summary_text(event.summary))
+                self._print(_summary_text(event.summary, is_idle=self._is_idle))
 
     def show_evaluation(self, result: EvaluationResult, *, in_full: bool = False) -> None:
         if result.status == "complete":
             self._eval_return = result.return_mean
         if in_full:
+            finished = result.episodes - result.scored_crashes
             rows = {
-                "episodes": f"{result.episodes} finished, {result.crashed_episodes} crashed",
+                "episodes": f"{finished} finished, {result.scored_crashes} crashed",
+                "crash rate": f"{result.crash_rate:.1%} at the first attempt",
                 "steps": f"{result.steps:,}",
                 "return": f"{_number(result.return_mean)} +/- {_number(result.return_std)}",
                 "length": _number(result.length_mean),
@@ -153,17 +159,32 @@ class ConsoleView:
         self._console.print(printable(text), style=style)
 
 
-def _summary_text(summary: Summary) -> str:
+def _encoders_text(start: RunStart) -> str:
+    """Leaves that are treated alike share a line."""
+    leaves = defaultdict(list)
+    for leaf, words in start.encoders.items():
+        leaves[words].append(leaf)
+    lines = (f"  {shorten(', '.join(names), _LEAVES_WIDTH)}: {words}" for words, names in leaves.items())
+    return "\n".join([f"{start.parameters:,} parameters", *lines])
+
+
+def _crashes(share: float | None) -> str:
+    return f" ({share:.1%} of episodes crashed)" if share else ""
+
+
+def _summary_text(summary: Summary, *, is_idle: bool) -> str:
     speed = summary.env_steps / summary.seconds if summary.seconds else 0
     rows = {
         "env steps": f"{summary.env_steps:,} in {summary.seconds:.1f} s ({speed:,.0f}/s)",
         "updates": f"{summary.updates:,}",
-        "episode return": _number(summary.episode_return),
-        "eval return": _number(summary.eval_return),
+        "episode return": _number(summary.episode_return) + _crashes(summary.fault_rate),
+        "eval return": _number(summary.eval_return) + _crashes(summary.eval_crash_rate),
         "env restarts": f"{summary.env_restarts:,}",
         "run folder": summary.run_dir,
     }
     heading = _ENDINGS.get(summary.stop_reason, f"Finished: reached stop.{summary.stop_reason}")
+    if is_idle and summary.stop_reason == "env_steps":
+        heading = "Nothing was left to train. This is the stored run"
     return _table(heading, rows)
 
 

@@ -30,11 +30,11 @@ from asyncrl.runs.standalone import evaluate_once
 def evaluate(options: argparse.Namespace, overrides: dict[str, Any]) -> int:
     stored = find_checkpoint(options.run_dir, best=options.best, warn=warn)
     config = _config(options, overrides)
-    lineup = lineup_from(stored, config)
+    lineup, env = lineup_from(stored, config), config.for_evaluation().env
 
     async def play() -> EvaluationResult:
         async with open_launcher(config.for_evaluation()) as launcher:
-            with _filming(options.video) as on_tick, Recordings(options.record or Path()) as recordings:
+            with _filming(options.video) as on_tick, Recordings(options.record or Path(), env) as recordings:
                 audience = Audience(on_tick, recordings.write if options.record else None)
                 return await evaluate_once(config, launcher, lineup, stored.env_steps, view.show, audience)
 

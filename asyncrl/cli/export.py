@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from asyncrl.cli.console import warn
 from asyncrl.errors import ConfigError
-from asyncrl.policies.exporting import export_policy
+from asyncrl.policies.exporting import export_policy, is_export
 from asyncrl.policies.team import Team
 from asyncrl.runs.checkpoints.files import find_checkpoint
 from asyncrl.runs.checkpoints.saving import lineup_from
@@ -30,6 +30,8 @@ def export(options: argparse.Namespace) -> int:
         raise ConfigError(f"--output {output}: expected a file, in a folder that exists")
     if kind == "pt2" and output.suffix != ".pt2":
         raise ConfigError(f"--output {output}: expected a name that ends in .pt2, or in .onnx")
+    if not options.output and output.exists() and not is_export(output):
+        raise ConfigError(f"{output} is not an export of asyncrl's: move it, or give --output")
     # torch's ONNX exporter is talkative about matters of its own.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     warnings.simplefilter("ignore", FutureWarning)

@@ -9,7 +9,7 @@ from typing import Any
 from asyncrl.config import Config, load_config
 from asyncrl.config.algorithms import ALGORITHMS
 from asyncrl.config.reference import SECTIONS, reference
-from asyncrl.config.section import Section, merge, settings
+from asyncrl.config.section import Section, check_depth, merge, settings, too_deep
 from asyncrl.errors import ConfigError
 
 _TEXT = {"config", "env", "evaluation.env", "run_dir", "device", "algorithm.recording", "evaluation.opponent"}
@@ -42,9 +42,13 @@ def overrides_from(words: Sequence[str]) -> dict[str, Any]:
     """Flags as nested tables. They are checked when a Config is made of them."""
     overrides: dict[str, Any] = {}
     for key, values in _group(words):
-        nested = _value(key, values)
+        try:
+            nested = _value(key, values)
+        except RecursionError:
+            raise too_deep(f"--{key}") from None
         for name in reversed(key.split(".")):
             nested = {name: nested}
+        check_depth(f"--{key:.60}", nested)
         overrides = merge(overrides, nested)
     return overrides
 

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from asyncrl.cli.flags import config_from, document_settings, overrides_from
 from asyncrl.errors import AsyncRLError, ConfigError
+from asyncrl.streams import forgive_lost_output
 
 _FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 _SETTINGS = "[ENV] [--config FILE] [--SETTING VALUE ...]"
@@ -20,6 +21,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main() -> NoReturn:
+    forgive_lost_output()
     try:
         status = _dispatch(sys.argv[1:])
     except (AsyncRLError, OSError) as error:

@@ -73,8 +73,11 @@ class _Command:
 
     async def _handle_signals(self, starting: anyio.CancelScope) -> None:
         """The first signal saves and ends the run. A second exits at once: the hosts clear themselves up."""
-        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+        hangup = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN)  # as under nohup
+        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, *hangup) as signals:
             async for number in signals:
+                if self._status and number == signal.SIGHUP:
+                    continue  # a closing terminal and its shell each send one
                 if self._status:
                     if self._companion is not None:
                         self._companion.close()

@@ -23,11 +23,15 @@ class AlgorithmSettings(Section, frozen=True, kw_only=True):
     head: ClassVar[Head] = "stochastic"
     usual: ClassVar[Mapping[str, tuple[Any, Any]]] = {"learning_rate": (1e-3, 2.5e-4)}
     """Defaults that depend on the env: without image observations, and with them."""
+    least_batch_steps: ClassVar[int] = 2048
+    batch_steps_per_env: ClassVar[int] = 32
+    """Advantages look ahead only within a batch, so each env needs a stretch of it."""
 
     name: Part = None
     """ppo, impala, dqn, sac or bc; or your own Algorithm class."""
-    batch_steps: Count = 2048
-    """Env steps for each turn of the learner, however many envs there are."""
+    batch_steps: Count | None = None
+    """Env steps for each turn of the learner, over all envs. Default: 2048 for ppo and 512 for impala, or 32
+    for each env if that is more; 512 for dqn and 64 for sac, or 1 for each env; 2048 for bc."""
     learning_rate: Schedule | None = None
     """Adam's step size."""
     anneal: bool = True
@@ -57,22 +61,35 @@ class AlgorithmSettings(Section, frozen=True, kw_only=True):
         """Whether it learns from a recording, with no training env."""
         return getattr(self, "recording", None) is not None
 
-    def check(self) -> None:
-        if (size := getattr(self, "minibatch_size", None)) is not None and size > self.batch_steps:
+    @property
+    def steps_in_batch(self) -> int:
+        """`batch_steps`, of settings that have been resolved."""
+        assert self.batch_steps is not None
+        return self.batch_steps
+
+    def batch_steps_for(self, envs: int) -> int:
+        return self.batch_steps or max(self.least_batch_steps, self.batch_steps_per_env * envs)
+
+    def check_minibatch(self, batch_steps: int) -> None:
+        if (size := getattr(self, "minibatch_size", None)) is not None and size > batch_steps:
             raise ConfigError(
-                f"algorithm.minibatch_size = {size}: "
-                f"expected at most algorithm.batch_steps ({self.batch_steps})"
+                f"algorithm.minibatch_size = {size}: expected at most algorithm.batch_steps ({batch_steps})"
             )
+
+    def check(self) -> None:
+        if self.batch_steps is not None:
+            self.check_minibatch(self.batch_steps)
         for name in {"learning_rate", "clip", "entropy_coef", "epsilon"} & set(self.__struct_fields__):
             points = getattr(self, name)
             if isinstance(points, tuple) and any(a[0] >= b[0] for a, b in pairwise(points)):
                 raise ConfigError(f"algorithm.{name} = {points}: the steps of a schedule must increase")
 
-    def resolved(self, *, images: bool, atari: bool) -> Self:
+    def resolved(self, *, images: bool, atari: bool, envs: int = 1) -> Self:
         """A copy with the defaults that depend on the env filled in."""
         defaults = {key: pair[images] for key, pair in self.usual.items()} | {"clip_rewards": atari}
+        defaults["batch_steps"] = self.batch_steps_for(envs)
         if "minibatch_size" in defaults:
-            defaults["minibatch_size"] = min(defaults["minibatch_size"], self.batch_steps)
+            defaults["minibatch_size"] = min(defaults["minibatch_size"], defaults["batch_steps"])
         given = asdict(self)
         return replace(self, **{key: value for key, value in defaults.items() if given[key] is None})
 
@@ -113,9 +130,9 @@ class IMPALA(_ActorCritic, frozen=True, kw_only=True):
         "learning_rate": (1e-3, 5e-4),
         "entropy_coef": (0.005, 0.01),
     }
+    least_batch_steps: ClassVar = 512
 
     name: Part = "impala"
-    batch_steps: Count = 512
     max_policy_lag: Natural = 2
     max_rho: Positive = 1.0
     """The cap on the importance weight of each step's own error."""
@@ -133,8 +150,9 @@ class ReplaySettings(AlgorithmSettings, frozen=True, kw_only=True):
         "warmup_steps": (1000, 20_000),
         "buffer_steps": (1_000_000, 100_000),
     }
+    least_batch_steps: ClassVar[int] = 128
+    batch_steps_per_env: ClassVar[int] = 1
 
-    batch_steps: Count = 128
     anneal: bool = False
     max_grad_norm: Positive = 10.0
     batch_size: Annotated[int, Meta(ge=1, le=65536)] = 256
@@ -165,9 +183,9 @@ class DQN(ReplaySettings, frozen=True, kw_only=True):
         "epsilon": (((0, 1.0), (15_000, 0.02)), ((0, 1.0), (250_000, 0.01))),
         "target_interval": (128, 2000),
     }
+    least_batch_steps: ClassVar = 512
 
     name: Part = "dqn"
-    batch_steps: Count = 512
     anneal: bool = True
     batch_size: Annotated[int, Meta(ge=1, le=65536)] = 128
     updates_per_step: Annotated[float, Meta(gt=0, le=1000)] = 0.25
@@ -183,14 +201,14 @@ class SAC(ReplaySettings, frozen=True, kw_only=True):
 
     head: ClassVar[Head] = "squashed"
     usual: ClassVar = {**ReplaySettings.usual, "warmup_steps": (5000, 20_000)}
+    least_batch_steps: ClassVar = 64
 
     name: Part = "sac"
-    batch_steps: Count = 64
     max_grad_norm: Positive = 1000.0
     tau: Annotated[float, Meta(gt=0, le=1)] = 0.01
     """The share of the way that the target critics move at each gradient step."""
     initial_temperature: Annotated[float, Meta(gt=0, le=1000)] = 0.2
-    """The weight of entropy at the start."""
+    """The weight of entropy at the start, against rewards whose root mean square is 1."""
     target_entropy: Annotated[float, Meta(ge=-1e6, le=1e6)] | None = None
     """The entropy that the temperature aims for. Default: minus the number of action dimensions."""
 
@@ -199,9 +217,9 @@ class BC(ReplaySettings, frozen=True, kw_only=True):
     """Behaviour cloning: the policy learns to take the actions of algorithm.recording."""
 
     usual: ClassVar = {**ReplaySettings.usual, "warmup_steps": (0, 0)}
+    least_batch_steps: ClassVar = 2048
 
     name: Part = "bc"
-    batch_steps: Count = 2048
     anneal: bool = True
     updates_per_step: Annotated[float, Meta(gt=0, le=1000)] = 0.02
 

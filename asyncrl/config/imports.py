@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import inspect
+import os
 import re
 import sys
 from collections.abc import Mapping
@@ -13,6 +14,8 @@ from types import ModuleType
 from typing import Any
 
 from asyncrl.errors import ConfigError
+
+_folders_after_import: dict[str, Path] = {}
 
 
 def load(setting: str, name: Any, built_in: Mapping[str, Any] = {}) -> Any:
@@ -43,9 +46,9 @@ def build(setting: str, part: Any, kind: type, built_in: Mapping[str, Any] = {},
     made, keywords = unpack(setting, part, built_in)
     if not isinstance(made, kind) and callable(made):
         try:
-            inspect.signature(made).bind(*arguments, **keywords)
+            signature_of(made).bind(*arguments, **keywords)
         except TypeError as error:
-            takes = ", ".join(inspect.signature(made).parameters) or "no arguments"
+            takes = ", ".join(signature_of(made).parameters) or "no arguments"
             name = getattr(made, "__name__", made)
             raise ConfigError(f"{setting}: cannot call {name}, which takes {takes}: {error}") from None
         made = made(*arguments, **keywords)
@@ -54,8 +57,37 @@ def build(setting: str, part: Any, kind: type, built_in: Mapping[str, Any] = {},
     return made
 
 
+def signature_of(function: Any) -> inspect.Signature:
+    """From Python 3.14, `inspect` evaluates annotations, which may name what only type checkers import."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
+
+
 def load_module(location: str) -> ModuleType:
-    """Only a missing module is a bad name. An error inside the user's module passes through."""
+    """Only a missing module is a bad name. An error inside the user's module passes through.
+
+    If the module changes the current folder, that is undone, so that paths keep their meaning.
+    """
+    before = Path.cwd()
+    try:
+        module = _import(location)
+    finally:
+        if (after := Path.cwd()) != before:
+            os.chdir(before)
+    if after != before:
+        _folders_after_import[module.__name__] = after
+    return module
+
+
+def folder_after_import(location: str) -> Path | None:
+    """The folder that the module went to as it was imported, if any."""
+    return _folders_after_import.get(load_module(location).__name__)
+
+
+def _import(location: str) -> ModuleType:
     if location.endswith(".py"):
         return _load_file(location)
     if not all(location.split(".")):

@@ -15,7 +15,7 @@ from asyncrl.config.section import Section
 
 _NONE = "<None>"  # TOML has no null
 _OBJECT = "<object "
-_NAMING = {
+NAMING = {
     "env",
     "name",
     "callbacks",
@@ -49,6 +49,8 @@ def name_of(value: object) -> str:
 
 def short_name(value: Any) -> Any:
     """A recorded name, without what may differ between two ways to reach the same code."""
+    if isinstance(value, Mapping) and value.keys() == {"name"}:
+        return short_name(value["name"])
     if isinstance(value, Mapping):
         return {key: short_name(item) if key == "name" else item for key, item in value.items()}
     if isinstance(value, list):
@@ -81,7 +83,7 @@ def plain(value: Any) -> Any:
     """Settings as what TOML can hold."""
     if isinstance(value, Section):
         given = {key: item for key, item in asdict(value).items() if item is not None}
-        return {key: recorded(item) if key in _NAMING else plain(item) for key, item in given.items()}
+        return {key: recorded(item) if key in NAMING else plain(item) for key, item in given.items()}
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

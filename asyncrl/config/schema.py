@@ -7,7 +7,7 @@ from msgspec import Meta, field
 from msgspec.structs import replace
 
 from asyncrl.config.algorithms import PPO, AlgorithmSettings, Head, ReplaySettings
-from asyncrl.config.section import Section, merge
+from asyncrl.config.section import Section, check_depth, merge
 from asyncrl.config.values import Count, EnvName, Natural, Part, Parts, Positive, Reward, Text
 from asyncrl.errors import ConfigError
 
@@ -109,13 +109,13 @@ class Runners(Section, frozen=True, kw_only=True):
     """Where sub-envs live: in host processes, as tasks (async envs), or inline (for pdb and
     unpicklable envs). auto is task for async envs, else process."""
     envs_per_host: Count | None = None
-    """Sub-envs in each host process. Default: chosen by timing the first env."""
+    """Sub-envs in each host process. Default: chosen by trying two together, and by timing them."""
     placement: Literal["task", "process", "ray"] = "task"
     """Where runners live: on the caller's loop, each in a process of its own, or on Ray actors."""
     runner_class: Part = None
     """Your own subclass of asyncrl.Runner."""
     queue_steps: Count | None = None
-    """The most steps that wait for the learner. Default: all that max_policy_lag allows."""
+    """The most steps that wait for the learner. Default: all that max_policy_lag allows, up to 64 MB."""
     queue_mb: Positive = 512.0
     """The most megabytes that wait for the learner."""
 
@@ -157,7 +157,7 @@ class Evaluation(Section, frozen=True, kw_only=True):
     path = "evaluation"
 
     interval_steps: Natural | None = None
-    """Env steps between evaluations; 0 switches them off. Default: paced to take 5% of the time."""
+    """Env steps between evaluations; 0 switches them off. Default: paced to slow the training by 5%."""
     num_envs: Annotated[int, Meta(ge=1, le=65536)] | None = None
     """Sub-envs for evaluation. Default: one for each episode, up to runners.num_envs; 1 if counting steps."""
     duration: Count = 10
@@ -200,7 +200,7 @@ class Stop(Section, frozen=True, kw_only=True):
     seconds: Positive | None = None
     """Time spent training since this launch, pauses left out."""
     episode_return: Reward | None = None
-    """The mean return of the last 20 training episodes, once 20 have finished."""
+    """The mean return of the last 20 training episodes, once it is clear that they were not just lucky."""
     eval_return: Reward | None = None
     """The mean return of a complete evaluation."""
 
@@ -245,26 +245,34 @@ class Config(Section, frozen=True, kw_only=True):
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     stop: Stop = field(default_factory=Stop)
 
-    def resolved_algorithm(self, *, images: bool, atari: bool) -> AlgorithmSettings:
+    def resolved_algorithm(self, *, images: bool, atari: bool, envs: int) -> AlgorithmSettings:
         algorithm = self.algorithm
         # Without exploring, self-play narrows to a few lines of play, and loses to anything else.
         if self.multi_agent.self_play and getattr(algorithm, "entropy_coef", 0) is None and not images:
             algorithm = replace(algorithm, entropy_coef=_SELF_PLAY_ENTROPY)
-        return algorithm.resolved(images=images, atari=atari)
+        return algorithm.resolved(images=images, atari=atari, envs=envs)
 
     def for_evaluation(self) -> Self:
         """The config of the evaluator's runner: its own env and number of envs, with no step left out."""
         settings = self.evaluation
         usual = min(settings.duration, self.runners.num_envs) if settings.duration_unit == "episodes" else 1
+        batch_steps = self.algorithm.batch_steps_for(self.runners.num_envs)  # which the minibatch must fit
+        faults = self.faults
+        if faults.interrupted_episodes == "drop":
+            faults = replace(faults, interrupted_episodes="keep")
         return replace(
             self,
+            algorithm=replace(self.algorithm, batch_steps=batch_steps),
             env=settings.env or self.env,
             env_config=merge({} if settings.env else self.env_config, settings.env_config),
             runners=replace(self.runners, num_env_runners=1, num_envs=settings.num_envs or usual),
-            faults=replace(self.faults, interrupted_episodes="keep"),
+            faults=faults,
         )
 
     def check(self) -> None:
+        self.algorithm.check_minibatch(self.algorithm.batch_steps_for(self.runners.num_envs))
+        check_depth("env_config", self.env_config)
+        check_depth("evaluation.env_config", self.evaluation.env_config)
         if self.stop.eval_return is not None and self.evaluation.interval_steps == 0:
             raise ConfigError(
                 "stop.eval_return needs evaluation, which evaluation.interval_steps = 0 switches off"

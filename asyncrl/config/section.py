@@ -14,6 +14,8 @@ from asyncrl.config.values import EnvName, Part, Parts
 from asyncrl.config.wording import allowed_values
 from asyncrl.errors import ConfigError
 
+_DEEPEST = 64
+
 
 class _ChecksKeys(msgspec.StructMeta):
     def __call__(cls, *args: Any, **values: Any) -> Any:
@@ -61,6 +63,22 @@ def settings(section: type[Section]) -> tuple[FieldInfo, ...]:
 
 def is_section(kind: object) -> TypeGuard[type[Section]]:
     return isinstance(kind, _ChecksKeys)
+
+
+def check_depth(what: str, value: Any) -> None:
+    """Raises `ConfigError` for tables and lists that are nested so deep that nothing could walk them."""
+    level = [value]
+    for _ in range(_DEEPEST):
+        nests = {id(item): item for item in level if isinstance(item, dict | list | tuple)}.values()
+        if not (
+            level := [part for nest in nests for part in (nest.values() if isinstance(nest, dict) else nest)]
+        ):
+            return
+    raise too_deep(what)
+
+
+def too_deep(what: str) -> ConfigError:
+    return ConfigError(f"{what} is nested too deep: the limit is {_DEEPEST} tables and lists")
 
 
 def merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,12 +6,15 @@ from inspect import isawaitable
 from time import monotonic
 from typing import Any
 
+from asyncrl.config.imports import signature_of
 from asyncrl.envs.board import IN_RESET, IN_STEP, STARTED, STEP, STEPPED, TERMINATED, TRUNCATED, SharedMemory
-from asyncrl.envs.checks import BadData
+from asyncrl.envs.checks import BadData, find_mask, flag
 from asyncrl.envs.instance import NOTHING_TO_DO, FinalInfos, Instance, unpack_reset, unpack_step
 from asyncrl.envs.mail import Kind, Mailboxes, Turn
+from asyncrl.envs.messages import Create
 from asyncrl.envs.protocol import is_async_env, run_at_once
-from asyncrl.envs.spaces import NO_SPACE, EnvSpec, describe
+from asyncrl.envs.spaces import MASK_KEY, NO_SPACE, EnvSpec, describe
+from asyncrl.envs.wrappers import mask_method
 
 _KINDS_KEPT = 256
 
@@ -47,12 +50,13 @@ class AgentsInstance(Instance):
     """
 
     def __init__(
-        self, env: Any, spec: EnvSpec, memory: SharedMemory, index: int, seed: int, final_infos: FinalInfos
+        self, env: Any, spec: EnvSpec, memory: SharedMemory, request: Create, final_infos: FinalInfos
     ) -> None:
-        super().__init__(env, spec, memory, index, seed, final_infos)
+        super().__init__(env, spec, memory, request, final_infos)
         self._mailboxes = Mailboxes(self._board)
         self._play = self._play_in_turn if hasattr(env, "last") else self._play_together
-        self._awaits = is_async_env(env)
+        self._awaits, self._action_masks = is_async_env(env), mask_method(env)
+        self._masks_by_agent = bool(self._action_masks and signature_of(self._action_masks).parameters)
         self._kinds: dict[tuple[int, int], tuple[Kind, Any]] = {}
         self._lives: dict[Any, _Life] = {}
         self._agents: dict[int, Any] = {}
@@ -70,6 +74,7 @@ class AgentsInstance(Instance):
         self._begin(IN_STEP if self._stepping else IN_RESET)
         if not self._stepping:
             self._lives, self._agents, self._owed, self._joined, self._reward = {}, {}, {}, 0, 0.0
+            self._steps = 0
         play: Coroutine[Any, Any, bool] = self._play(self._actions() if self._stepping else None)
         return play if self._awaits else run_at_once(play)
 
@@ -78,6 +83,9 @@ class AgentsInstance(Instance):
         row = self._row
         if not self._stepping and not result:
             raise BadData("reset() left no agent to act")
+        if self._stepping and self._reaches_limit() and result:
+            self._truncate_all()
+            result = False
         self._mailboxes.write(row, self._turns)
         if not self._stepping:
             self._rewards[row], self._outcomes[row] = 0.0, STARTED
@@ -87,6 +95,18 @@ class AgentsInstance(Instance):
             self._note_final_info(row, self._last_info)
         self._rewards[row], self._reward = self._reward, 0.0
         self._outcomes[row] = STEPPED if result else TRUNCATED if self._truncated else TERMINATED
+
+    def _truncate_all(self) -> None:
+        """In place of the turns to act that this step has given."""
+        for turn in self._turns:
+            if turn.outcome == STEPPED:
+                turn.outcome = TRUNCATED
+            if turn.outcome == STARTED or turn.life in self._agents:
+                del self._lives[self._agents.pop(turn.life)]
+        self._turns = [turn for turn in self._turns if turn.outcome != STARTED]
+        for agent in list(self._lives):
+            self._finish(agent, None, None, False)
+        self._truncated = True
 
     def _actions(self) -> dict[Any, Any]:
         actions = {}
@@ -111,8 +131,9 @@ class AgentsInstance(Instance):
             self._pay(agent, reward)
         present, anyone = dict.fromkeys(env.agents), False
         for agent in self._lives | present:
-            if terminations.get(agent) or truncations.get(agent) or agent not in present:
-                self._finish(agent, observations.get(agent), infos.get(agent), terminations.get(agent))
+            terminated = flag(terminations.get(agent, False), "terminated")
+            if terminated or flag(truncations.get(agent, False), "truncated") or agent not in present:
+                self._finish(agent, observations.get(agent), infos.get(agent), terminated)
                 continue
             anyone = True
             if agent in observations:
@@ -130,7 +151,7 @@ class AgentsInstance(Instance):
             agent, last = env.agent_selection, env.last()
             observation, reward, terminated, truncated, info = await last if isawaitable(last) else last
             self._pay(agent, reward)
-            if not (terminated or truncated):
+            if not (flag(terminated, "terminated") or flag(truncated, "truncated")):
                 self._prompt(agent, observation, info)
                 break
             if agent in finished:
@@ -160,6 +181,9 @@ class AgentsInstance(Instance):
         self._reward += amount
 
     def _prompt(self, agent: Any, observation: Any, info: Any) -> None:
+        if self._action_masks is not None and find_mask(observation, info) is None:
+            masks = self._action_masks(agent) if self._masks_by_agent else self._action_masks()
+            info = {MASK_KEY: masks.get(agent, masks) if isinstance(masks, Mapping) else masks}
         if (life := self._lives.get(agent)) is not None:
             self._add_turn(life, STEPPED, self._owed.pop(agent, 0.0), observation, info)
             return

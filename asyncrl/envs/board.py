@@ -36,10 +36,11 @@ class Board:
     def __init__(self, descriptor: int, spec: EnvSpec, rows: int) -> None:
         leaves = (*spec.observation.leaves, *spec.action.leaves)
         fixed = [((), "u1"), ((), "u1"), ((), "i8"), ((), "f8"), ((spec.mask_size,), "?")]
-        fixed += [((), "i8"), ((0 if spec.agents is None else _MAILBOX_BYTES,), "u1")]
+        fixed += [((), "u1"), ((), "i8"), ((0 if spec.agents is None else _MAILBOX_BYTES,), "u1")]
         arrays = _map(descriptor, rows, [*fixed, *((leaf.shape, leaf.dtype) for leaf in leaves)])
         self.commands, self.outcomes, self.seeds, self.rewards, self.masks = arrays[:5]
-        self.mail_sizes, self.mail = arrays[5 : len(fixed)]
+        self.replays, self.mail_sizes, self.mail = arrays[5 : len(fixed)]
+        """`replays` counts the earlier attempts at an episode with the same seed."""
         by_name = {leaf.name: array for leaf, array in zip(leaves, arrays[len(fixed) :], strict=True)}
         self.observations = {leaf.name: by_name[leaf.name] for leaf in spec.observation.leaves}
         self.actions = {leaf.name: by_name[leaf.name] for leaf in spec.action.leaves}

@@ -1,14 +1,16 @@
 """Telling usable env output from bad data."""
 
+import math
 from collections.abc import Mapping
+from decimal import Decimal
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from asyncrl.envs.spaces import ChoiceLeaf, EnvSpec, Leaf
+from asyncrl.envs.spaces import MASK_KEY, MASKS_KEY, ChoiceLeaf, EnvSpec, Leaf
 from asyncrl.episodes.chunks import Array, Columns
 
-MASK_KEY = "action_mask"
 _TABLES = dict, Mapping  # the first is ten times quicker to check
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -27,9 +29,16 @@ def leaf_value(leaf: Leaf, observation: Any, shape: tuple[int, ...]) -> Array:
         )
         raise BadData(f"cannot read {leaf.name} from the {type(observation).__name__}: {cause}") from None
     if value.shape != shape:
-        raise BadData(f"{leaf.name} has shape {value.shape}, and its space says {shape}")
+        # A bare number may stand for an array of one, and the other way round.
+        batch = shape[: len(shape) - len(leaf.shape)]
+        is_one_number = leaf.size == 1 and value.size == math.prod(batch) and value.dtype.kind in "biufO"
+        if not is_one_number:
+            raise BadData(f"{leaf.name} has shape {value.shape}, and its space says {shape}")
+        value = value.reshape(shape)
     if value.dtype == leaf.dtype:
         return value
+    if value.dtype == object and all(isinstance(item, Real | Decimal | np.bool_) for item in value.flat):
+        value = value.astype(float)  # as a row of a DataFrame with mixed columns is
     if value.dtype.kind not in "biuf":
         raise BadData(f"{leaf.name} is not numeric: {value!r:.200}")
     with np.errstate(all="ignore"):
@@ -41,9 +50,23 @@ def leaf_value(leaf: Leaf, observation: Any, shape: tuple[int, ...]) -> Array:
 
 def find_mask(observation: Any, info: Any) -> Any:
     """The action mask, in the env's own form, or None."""
-    if type(observation) is not np.ndarray and isinstance(observation, _TABLES) and MASK_KEY in observation:
-        return observation[MASK_KEY]
-    return info.get(MASK_KEY) if isinstance(info, _TABLES) else None
+    for table in (observation, info):
+        if type(table) is not np.ndarray and isinstance(table, _TABLES):
+            if MASK_KEY in table:
+                return table[MASK_KEY]
+            if MASKS_KEY in table:
+                return table[MASKS_KEY]
+    return None
+
+
+def flag(value: Any, name: str) -> bool:
+    """`terminated` or `truncated`. A list or a dict is no flag, though Python would take it for true."""
+    if value is False or value is True:
+        return value
+    number = value.item() if math.prod(getattr(value, "shape", (0,))) == 1 else value
+    if number is None or isinstance(number, int) or (isinstance(number, float) and number in (0, 1)):
+        return bool(number)
+    raise BadData(f"{name} must be True or False, not {value!r:.200}")
 
 
 def flat_mask(spec: EnvSpec, mask: Any) -> Array:

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from anyio.abc import TaskGroup
-
 from asyncrl.config import Config
 from asyncrl.envs import incidents
 from asyncrl.envs.board import SharedMemory
@@ -16,7 +14,18 @@ from asyncrl.envs.hosts.host import Ending, Host
 from asyncrl.envs.hosts.launcher import Launcher
 from asyncrl.envs.instance import FinalInfos
 from asyncrl.envs.members import Member, Notice, State
-from asyncrl.envs.messages import Ask, Close, Create, Created, Done, Failed, Misplaced, Refused, Report
+from asyncrl.envs.messages import (
+    Ask,
+    Close,
+    Create,
+    Created,
+    Done,
+    Failed,
+    Misplaced,
+    Refused,
+    Report,
+    Traits,
+)
 from asyncrl.envs.placement import Placement
 from asyncrl.envs.roster import Roster
 from asyncrl.envs.spaces import EnvSpec
@@ -38,10 +47,10 @@ class Fleet:
         config: Config,
         roster: Roster,
         launcher: Launcher,
-        group: TaskGroup,
         emit: Callable[[Event], None],
     ) -> None:
         self.spec: EnvSpec | None = None
+        self.traits = Traits()
         self.trail: Trail | None = None
         self.error: Exception | None = None
         self.wake = asyncio.Event()
@@ -51,9 +60,12 @@ class Fleet:
         self.memory = SharedMemory(len(roster))
         self.members = [Member(i, has_worked=roster[i].recreated_worker) for i in range(len(roster))]
         self.closing = False
+        self.may_interrupt = False
+        """Whether an env may change hosts in mid-episode. Otherwise the pool moves it at its next reset."""
+        self._runners, self._step_limit = config.runners, launcher.source.step_limit
         self._by_index = list(self.members)  # `members` loses those that wide VectorEnvs leave no room for
         self._faults, self._roster, self._launcher, self._emit = config.faults, roster, launcher, emit
-        self._connect = partial(launcher.connect, self.memory, group=group)
+        self._connect = partial(launcher.connect, self.memory)
         self._down = set(self.members)
         self.placement = Placement(config, self.members, self._new_host)
         self.hosts = self.placement.hosts
@@ -115,16 +127,20 @@ class Fleet:
         self.wake.set()
         if isinstance(report, Done):
             self.final_infos |= report.final_infos
-            if self.placement.layout is None:
+            if report.slow_s:
+                self.placement.note_slow_calls(host, report.slow_s)
+            if self.placement.layout is None and not self.placement.leaving:
                 return
         try:
             match report:
                 case Done() if self.placement.layout and host.last_tick:
                     step_s = self.memory.heartbeat.step_s.item(host.members[0])
                     self.placement.layout.observe(host.last_tick, step_s)
-                case Created(index, spec) if (
+                case Created(index, spec, traits) if (
                     not self.closing and self._by_index[index].state is State.BUILDING
                 ):
+                    if traits is not None:
+                        self._learn_traits(traits)
                     self._on_created(self._by_index[index], spec)
                 case Failed():
                     self.fail(report)
@@ -143,10 +159,21 @@ class Fleet:
         except Exception as error:
             self._give_up(error)
 
+    def _learn_traits(self, traits: Traits) -> None:
+        """Raises `ConfigError` if the envs must share a process, and cannot."""
+        self.traits, sharing = traits, traits.sharing
+        if sharing is None:
+            return
+        self._launcher.sharing = sharing
+        if sharing.refusal is not None:
+            raise ConfigError(sharing.refusal)
+        if sharing.disturbs:
+            self._emit(incidents.interference(sharing, self._runners, self.mode))
+
     def _on_created(self, member: Member, spec: EnvSpec | None) -> None:
         if spec is not None:
             self.spec, self.trail = spec, Trail(spec, self.memory.board(spec))
-            del self.members[max(1, len(self.members) // spec.width) :]
+            del self.members[len(self._roster.slots(spec.width)) // spec.width :]
             if surplus := member not in self.members:
                 self._take_down(member, End.ABANDONED)
                 self.placement.make_scout(self.members[0], in_place_of=member)
@@ -226,15 +253,35 @@ class Fleet:
         if self.closing or self.error:
             return
         if self.spec is not None:
-            self.placement.spread(self.mode, self.spec.width)
+            self.placement.spread(self.mode, self.spec.width, self._launcher.sharing)
+        for member in list(self.placement.leaving):
+            self._move_on(member)
         now = time.monotonic()
-        due = (m for m in self._down if m.host and m.host.accepting and m.due <= now)
+        due = (m for m in self._down - self.placement.leaving if m.host and m.host.accepting and m.due <= now)
         for member in sorted(due, key=lambda member: member.index):
             assert member.host is not None
             self._down.remove(member)
             member.state = State.BUILDING
             setup = [wrap(errand, remote=self._remote) for errand in self._roster.setup.values()]
-            member.host.request(Create(member.index, self._roster[member.index], self.spec, setup))
+            identity, limit = self._roster[member.index], self._step_limit
+            member.host.request(Create(member.index, identity, self.spec, setup, limit, self._needs_trial))
+
+    @property
+    def _needs_trial(self) -> bool:
+        is_alone = self._remote and (self._runners.num_envs == 1 or self._runners.envs_per_host == 1)
+        return self._launcher.sharing is None and not is_alone
+
+    def _move_on(self, member: Member) -> None:
+        """One step towards a host of its own. With the old host idle, no call is in progress to go astray."""
+        host = member.host
+        if host is None or len(host.members) == 1 or member.state is State.RETIRED:
+            self.placement.leaving.remove(member)
+        elif host.busy:
+            return
+        elif member.state is State.DOWN:
+            self.placement.separate(member)
+        elif self.may_interrupt:
+            self._take_down(member, End.ABANDONED, planned=True)
 
     def _new_host(self, number: int, idle: Array) -> Host:
         first = self._roster[0]

@@ -3,12 +3,12 @@
 import signal
 from typing import Any
 
-from asyncrl.config import Faults
+from asyncrl.config import Faults, Runners
 from asyncrl.envs.context import Identity
 from asyncrl.envs.hosts.host import Ending, deadline_s
-from asyncrl.envs.messages import Failed
-from asyncrl.errors import EnvError
-from asyncrl.events import EnvFault
+from asyncrl.envs.messages import Failed, Sharing
+from asyncrl.errors import ConfigError, EnvError
+from asyncrl.events import EnvFault, Event, Note, RunWarning
 
 _SETTINGS = {"create": "start_timeout_s", "reset": "reset_timeout_s"}
 
@@ -35,6 +35,21 @@ def failure_from(ending: Ending, faults: Faults, *, at_shutdown: bool) -> Failed
         names = {number.value: number.name for number in signal.Signals}
         cause = f"was killed by {names.get(-ending.code, f'signal {-ending.code}')}"
     return Failed(index, "crash", phase, f"the host process {cause}", ending.stack)
+
+
+def interference(sharing: Sharing, runners: Runners, mode: str) -> Event:
+    """What to say of envs that disturb each other. Raises `ConfigError` where they would learn nonsense."""
+    problem = f"two instances of the env in one process change each other's {sharing.verdict}"
+    if mode == "process" and runners.envs_per_host is None:
+        return Note(message=f"{problem}, so each gets a host of its own")
+    fix = {
+        "process": "leave out runners.envs_per_host",
+        "inline": 'keep its state in the instance, or use runners.env_mode = "process"',
+        "task": "keep its state, and its connection, in the instance",
+    }[mode]
+    if sharing.verdict == "rewards" and runners.envs_per_host is None:
+        raise ConfigError(f"{problem}: {fix}. If they share only random numbers, set runners.envs_per_host")
+    return RunWarning(message=f"{problem}: unless that is meant, {fix}")
 
 
 def fatal(reason: str | None, fault: EnvFault) -> EnvError:

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Mapping
+from inspect import isawaitable
 from itertools import islice
 from numbers import Real
 from time import monotonic
@@ -13,6 +14,7 @@ from asyncrl.envs.board import (
     IN_RESET,
     IN_STEP,
     NO_SEED,
+    RESET,
     STARTED,
     STEP,
     STEPPED,
@@ -20,8 +22,12 @@ from asyncrl.envs.board import (
     TRUNCATED,
     SharedMemory,
 )
-from asyncrl.envs.checks import BadData, find_mask, flat_mask, leaf_value
-from asyncrl.envs.spaces import ChoiceLeaf, EnvSpec
+from asyncrl.envs.checks import BadData, find_mask, flag, flat_mask, leaf_value
+from asyncrl.envs.messages import Create
+from asyncrl.envs.protocol import is_async_env, run_at_once
+from asyncrl.envs.spaces import MASK_KEY, ChoiceLeaf, EnvSpec
+from asyncrl.envs.wrappers import mask_method
+from asyncrl.seeding import Stream, derive_seed
 
 NOTHING_TO_DO: Any = object()
 FinalInfos = dict[int, dict[str, float]]
@@ -37,9 +43,10 @@ class Instance:
     """
 
     def __init__(
-        self, env: Any, spec: EnvSpec, memory: SharedMemory, index: int, seed: int, final_infos: FinalInfos
+        self, env: Any, spec: EnvSpec, memory: SharedMemory, request: Create, final_infos: FinalInfos
     ) -> None:
         self.env = env
+        index, seed = request.index, request.identity.seed
         self._spec, self._index, self._row = spec, index, index * spec.width
         self._board = board = memory.board(spec)
         self._commands, self._outcomes = board.commands.data, board.outcomes.data
@@ -55,10 +62,22 @@ class Instance:
         self._masked = False
         self._next_seed, self._seeds = seed, random.Random(seed)
         self._stepping = False
+        self._step_limit, self._steps = request.step_limit, 0
         self._final_infos = final_infos
         self._rows = slice(self._row, self._row + spec.width)
         board.commands[self._rows] = 0
         board.masks[self._rows] = True
+
+    @property
+    def has_command(self) -> bool:
+        return any(self._commands[self._rows])
+
+    def seed_for_generators(self) -> int | None:
+        """If the command is a reset with a seed: one that follows from it, and differs for each replay."""
+        seed = self._board.seeds.item(self._row)
+        if self._commands[self._row] != RESET or seed == NO_SEED:
+            return None
+        return derive_seed(seed, Stream.GLOBALS, self._board.replays.item(self._row))
 
     def call(self) -> Any:
         """Return what the env returns, or `NOTHING_TO_DO`."""
@@ -75,10 +94,14 @@ class Instance:
         row = self._row
         if not self._stepping:
             self._write(row, *unpack_reset(result))
-            self._rewards[row], self._outcomes[row] = 0.0, STARTED
+            self._rewards[row], self._outcomes[row], self._steps = 0.0, STARTED, 0
             return
         self._step_s[self._index] = monotonic() - self._since[self._index]
         observation, reward, terminated, truncated, info = unpack_step(result)
+        if terminated is not False or truncated is not False:
+            terminated, truncated = flag(terminated, "terminated"), flag(truncated, "truncated")
+        if self._step_limit is not None:
+            truncated |= self._reaches_limit()
         self._write(row, observation, info)
         try:
             if info and (terminated or truncated):
@@ -87,6 +110,11 @@ class Instance:
             self._outcomes[row] = TERMINATED if terminated else TRUNCATED if truncated else STEPPED
         except (TypeError, ValueError, OverflowError):
             raise BadData(f"step() must give one reward and two flags, not {result[1:4]!r:.200}") from None
+
+    def _reaches_limit(self) -> bool:
+        """Count a step."""
+        self._steps += 1
+        return self._steps == self._step_limit
 
     def _note_final_info(self, row: int, info: Any) -> None:
         numbers = (
@@ -127,6 +155,32 @@ class Instance:
             self._board.masks[row], self._masked = flat_mask(self._spec, mask), True
         elif self._masked:
             self._board.masks[row] = True
+
+
+class MaskMethodInstance(Instance):
+    """For an env that has `action_masks()`. That is asked after each call which gives no mask itself."""
+
+    def __init__(
+        self, env: Any, spec: EnvSpec, memory: SharedMemory, request: Create, final_infos: FinalInfos
+    ) -> None:
+        super().__init__(env, spec, memory, request, final_infos)
+        self._awaits, self._action_masks = is_async_env(env), mask_method(env)
+
+    def call(self) -> Any:
+        result = super().call()
+        if result is NOTHING_TO_DO or not self._maskable:
+            return result
+        return self._with_mask(result) if self._awaits else run_at_once(self._with_mask(result))
+
+    async def _with_mask(self, result: Any) -> Any:
+        result = await result if self._awaits else result
+        *head, info = unpack_step(result) if self._stepping else unpack_reset(result)
+        if (self._stepping and flag(head[2], "terminated")) or find_mask(head[0], info) is not None:
+            return result
+        assert self._action_masks is not None
+        mask = self._action_masks()
+        mask = await mask if isawaitable(mask) else mask
+        return *head, {**(info if isinstance(info, Mapping) else {}), MASK_KEY: mask}
 
 
 def unpack_reset(result: Any) -> tuple[Any, Any]:

@@ -1,4 +1,4 @@
-"""How many sub-envs share a host."""
+"""How many sub-envs share a host at first."""
 
 import math
 from collections.abc import Sequence
@@ -6,27 +6,28 @@ from statistics import median
 
 from asyncrl.config import Config
 from asyncrl.envs.hosts.host import Host
-from asyncrl.envs.messages import Done
+from asyncrl.envs.messages import Done, Sharing
+from asyncrl.envs.slow_calls import HEAVY_S
 from asyncrl.machine import usable_cores
 
+MOST_HOSTS = 256
 _TIMED_CALLS = 9
 _LONGEST_TRIAL_S = 0.5
-_SLOW_S = 2e-3
 _BLOCKED_S = 200e-6
+_SLOW_RESET_S = 20e-3
 _TINY_S = 16e-6
 """Steps this short cost less than acting and learning do, which then need a core of their own."""
 _COLD_FACTOR, _WARM_CALLS = 4, 64
 """An env's first steps take up to so many times as long, so a near miss is timed for longer."""
 _WORTH_A_HOST_S = 500e-6
 """Less work than this in a tick does not repay waking another host, and acting for it separately."""
-_MOST_HOSTS = 256
 
 
 class Layout:
     """Decides from the first env's first calls. Those are real steps, trained on like any others.
 
-    Cheap envs share a few hosts, at most one for each core. An env gets a host of its own if it is
-    slow, waits on something, starts processes or is to be recycled.
+    Cheap envs share a few hosts, at most one for each core, if two were seen not to disturb each other. An
+    env gets a host of its own if it is slow, waits on something, starts processes or is to be recycled.
     """
 
     def __init__(self, config: Config) -> None:
@@ -43,7 +44,9 @@ class Layout:
     def give_up_timing(self) -> None:
         self._untimed = True
 
-    def per_host(self, mode: str, instances: int, width: int, scout: Host) -> int | None:
+    def per_host(
+        self, mode: str, instances: int, width: int, scout: Host, sharing: Sharing | None
+    ) -> int | None:
         """The number of instances for each host, or None while the timing goes on."""
         config = self._config
         if mode == "task" or instances == 1:
@@ -52,14 +55,18 @@ class Layout:
             return instances
         if config.runners.envs_per_host is not None:
             return max(1, config.runners.envs_per_host // width)
-        # A deterministic run cannot depend on timing: the envs of one host share its global random state.
-        slow = False if config.deterministic else self._is_slow(scout.ticking_s)
+        has_children = scout.connection and scout.connection.has_children
+        if sharing is None or sharing.disturbs:
+            return 1
+        if sharing.verdict == "unknown" or config.faults.recycle_episodes or has_children:
+            return math.ceil(instances / MOST_HOSTS)
+        if config.deterministic:  # it cannot depend on timing: the envs of one host share its generators
+            return math.ceil(instances / usable_cores())
+        slow = sharing.reset_s > _SLOW_RESET_S or self._is_slow(scout.ticking_s)
         if slow is None:
             return None
-        if slow or config.faults.recycle_episodes or (scout.connection and scout.connection.has_children):
-            return math.ceil(instances / _MOST_HOSTS)
-        if config.deterministic:
-            return math.ceil(instances / usable_cores())
+        if slow:
+            return math.ceil(instances / MOST_HOSTS)
         wanted = round(instances * min(call.wall_s for call in self._calls[:_TIMED_CALLS]) / _WORTH_A_HOST_S)
         if wanted > 1 and _TINY_S <= self._step_s < _COLD_FACTOR * _TINY_S and len(self._calls) < _WARM_CALLS:
             return None
@@ -71,11 +78,13 @@ class Layout:
             return True
         if len(self._calls) < _TIMED_CALLS:
             return None
-        return needs_own_host(self._calls)
+        return is_slow(self._calls)
 
 
-def needs_own_host(calls: Sequence[Done]) -> bool:
-    """Whether an env with these timings is slow, or waits on something outside it."""
-    wall_s = median(call.wall_s for call in calls)
-    blocked_s = median(call.wall_s - call.cpu_s for call in calls)
-    return wall_s > _SLOW_S or blocked_s > _BLOCKED_S
+def is_slow(calls: Sequence[Done]) -> bool:
+    """Whether an env with these timings computes for long, or waits on something outside it."""
+    return median(call.wall_s for call in calls) > HEAVY_S or waiting_s(calls) > _BLOCKED_S
+
+
+def waiting_s(calls: Sequence[Done]) -> float:
+    return median(call.wall_s - call.cpu_s for call in calls)

@@ -11,9 +11,9 @@ import msgspec
 import numpy as np
 
 from asyncrl.envs.board import Board
-from asyncrl.envs.checks import MASK_KEY, BadData, ValueCheck, find_mask, flat_mask, leaf_value
-from asyncrl.envs.spaces import ChoiceLeaf, EnvSpec
-from asyncrl.episodes.chunks import Columns
+from asyncrl.envs.checks import BadData, ValueCheck, find_mask, flat_mask, leaf_value
+from asyncrl.envs.spaces import MASK_KEY, ChoiceLeaf, EnvSpec
+from asyncrl.episodes.chunks import Array, Columns
 
 MOVES = "moves"
 """The one action column of a multi-agent env: for each slot, a list of `Move`."""
@@ -104,6 +104,17 @@ class Mailboxes:
 
     def moves(self, slot: int) -> list[Move]:
         return _decode_moves(self._memory[slot * self._room : slot * self._room + self._sizes[slot]])
+
+
+def write_actions(board: Board, slots: Array, actions: Columns) -> None:
+    """In the slots' rows, or for a multi-agent env in their mailboxes."""
+    if MOVES not in actions:
+        for name, column in actions.items():
+            board.actions[name][slots] = column
+        return
+    mailboxes = Mailboxes(board)
+    for slot, moves in zip(slots.tolist(), actions[MOVES].tolist(), strict=True):
+        mailboxes.write(slot, moves)
 
 
 _encode = msgspec.msgpack.Encoder().encode

@@ -2,12 +2,13 @@
 
 import socket
 from collections.abc import Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from asyncrl.envs.context import Identity
-from asyncrl.envs.spaces import EnvSpec
+from asyncrl.envs.spaces import EnvSpec, Space
 from asyncrl.events import FaultKind, FaultPhase
 
 T = TypeVar("T")
@@ -26,6 +27,9 @@ class Create(_Message):
     """None for the first env, which sets the spec for the rest."""
     setup: list[Parcel]
     """Errands to run on the new env."""
+    step_limit: int | None = None
+    try_together: bool = False
+    """For the first env: whether to find out if it can share a process."""
 
 
 class Tick(_Message):
@@ -55,10 +59,42 @@ class Started(_Message):
     pid: int
 
 
+class Sharing(msgspec.Struct):
+    """What came of trying two instances in one process."""
+
+    verdict: Literal["independent", "observations", "rewards", "unknown"]
+    """Or the worst that the second changed for the first."""
+    reset_s: float = 0.0
+    refusal: str | None = None
+    """Why a second instance cannot be used at all."""
+
+    @property
+    def disturbs(self) -> bool:
+        return self.verdict in ("observations", "rewards")
+
+
+class Traits(msgspec.Struct):
+    """What the first env shows of itself, besides its spec."""
+
+    problem: str | None = None
+    """Why a policy that is trained on it would be wrong."""
+    declared_actions: Space | None = None
+    """These differ from the spec's where a wrapper hides their bounds."""
+    sharing: Sharing | None = None
+
+    def mismatch(self, spec: EnvSpec, made_for: EnvSpec) -> str | None:
+        """Say how this env, whose `spec` is given, is unlike the one that a policy was made for, if it is."""
+        made_for = replace(made_for, width=spec.width)
+        if made_for.action == self.declared_actions:
+            made_for = replace(made_for, action=spec.action)
+        return made_for.difference(spec)
+
+
 class Created(_Message):
     index: int
     spec: EnvSpec | None
-    """Sent only where none was expected."""
+    traits: Traits | None
+    """Both are sent only where no spec was expected."""
 
 
 class Failed(_Message):
@@ -90,6 +126,8 @@ class Done(_Message):
     cpu_s: float = 0.0
     final_infos: dict[int, dict[str, float]] = {}
     """For each slot whose episode ended, the numbers in its last `info`."""
+    slow_s: dict[int, float] = {}
+    """In a shared host, the time of each slow call, by instance."""
     answer: Parcel | None = None
     """The result of an errand, unless its env was not there."""
     error: str | None = None

@@ -1,14 +1,17 @@
 """Which host each instance lives in."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from asyncrl.config import Config
 from asyncrl.envs.hosts.host import Host
-from asyncrl.envs.layout import Layout
+from asyncrl.envs.layout import MOST_HOSTS, Layout
 from asyncrl.envs.members import FIRST_ATTEMPTS, Member, State
+from asyncrl.envs.messages import Sharing
+from asyncrl.envs.slow_calls import Delays
 from asyncrl.episodes.chunks import Array
 
 _GATHER_S = 1.0
@@ -31,7 +34,11 @@ class Placement:
         """None once every member has its host."""
         self.awaited: set[Member] = set()
         """Those still being built for the first time. The scout waits a moment, so that all start level."""
+        self.leaving: set[Member] = set()
+        """Those that hold up their host, and are to get one of their own."""
         self._members, self._new_host = members, new_host
+        self._is_fixed = config.deterministic or config.runners.envs_per_host is not None
+        self._delays: defaultdict[Host, Delays] = defaultdict(Delays)
         self._awaited_until = 0.0
         self._assign(members[0], None)
 
@@ -67,9 +74,11 @@ class Placement:
         in_place_of.host = None
         self._assign(member, 0)
 
-    def spread(self, mode: str, width: int) -> None:
+    def spread(self, mode: str, width: int, sharing: Sharing | None) -> None:
         """Give every member its host, if the layout is known by now."""
-        per_host = self.layout and self.layout.per_host(mode, len(self._members), width, self.hosts[0])
+        per_host = self.layout and self.layout.per_host(
+            mode, len(self._members), width, self.hosts[0], sharing
+        )
         if not per_host:
             return
         self.layout, self._awaited_until = None, time.monotonic() + _GATHER_S
@@ -78,6 +87,17 @@ class Placement:
                 self._assign(member, len(self.hosts) - 1 if len(self.hosts[-1].members) < per_host else None)
                 if not member.backoff.failures:
                     self.awaited.add(member)
+
+    def note_slow_calls(self, host: Host, slow_s: dict[int, float]) -> None:
+        if not self._is_fixed and len(self.hosts) + len(self.leaving) < MOST_HOSTS:
+            self.leaving.update(self._members[index] for index in self._delays[host].culprits(slow_s))
+
+    def separate(self, member: Member) -> None:
+        """Give a leaving member, whose instance is gone, a new host."""
+        assert member.host is not None
+        member.host.members.remove(member.index)
+        self.leaving.remove(member)
+        self._assign(member, None)
 
     def lose_patience(self) -> bool:
         """Stop waiting for the members that are slow to be built, if it is time to. Return whether it was."""

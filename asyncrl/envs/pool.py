@@ -15,13 +15,13 @@ from asyncrl.envs.errands import Errand
 from asyncrl.envs.fleet import Fleet
 from asyncrl.envs.hosts.host import Host
 from asyncrl.envs.hosts.launcher import Launcher
-from asyncrl.envs.mail import MOVES, Mailboxes
+from asyncrl.envs.mail import write_actions
 from asyncrl.envs.members import Notice, State
 from asyncrl.envs.messages import Done, Failed, Tick
-from asyncrl.envs.results import Results, read_agents
+from asyncrl.envs.results import Results, read_agents, read_results
 from asyncrl.envs.roster import Roster
 from asyncrl.envs.vitals import Vitals
-from asyncrl.episodes.chunks import Array, Columns, take
+from asyncrl.episodes.chunks import Array, Columns
 from asyncrl.events import Event, FaultPhase, RunWarning
 from asyncrl.live import SlotStatus
 
@@ -40,14 +40,15 @@ class EnvPool:
 
     def __init__(self, fleet: Fleet, roster: Roster, faults: Faults) -> None:
         assert fleet.spec is not None and fleet.trail is not None
-        self.spec, self.wake = fleet.spec, fleet.wake
+        self.spec, self.traits, self.wake = fleet.spec, fleet.traits, fleet.wake
+        self.first_slot = roster.slots(self.spec.width).start
         self.size = len(fleet.members) * self.spec.width
         self.in_evaluation = roster[0].in_evaluation
         self.timed = False
         """Set this to have `last_call` tell the time."""
         self._fleet, self._trail, self._board = fleet, fleet.trail, fleet.memory.board(fleet.spec)
         self._check, self._vitals = ValueCheck(self.spec), Vitals(fleet, roster, faults)
-        self._mailboxes = None if self.spec.agents is None else Mailboxes(self._board)
+        self._first_env_index = roster[0].env_index
         self._member_of = np.arange(self.size) // self.spec.width
         self._queued = np.zeros(self.size, np.uint8)
         self._recycle_after = faults.recycle_episodes
@@ -82,6 +83,14 @@ class EnvPool:
     def slots(self) -> list[SlotStatus]:
         return self._vitals.read()
 
+    def allow_interruptions(self) -> None:
+        """From now on, an env that holds up its host is moved at once, and its episode is abandoned."""
+        self._fleet.may_interrupt = True
+
+    def env_index(self, slot: int) -> int:
+        """As in the `EnvContext` of the instance that has this slot."""
+        return self._first_env_index + slot // self.spec.width
+
     def episode_seed(self, slot: int) -> int:
         return int(self._board.seeds[slot])
 
@@ -93,6 +102,10 @@ class EnvPool:
         """The results of running `errand` on each live instance. Raises `EnvError` if it raises."""
         return await self._fleet.ask(errand)
 
+    def note_replays(self, slots: Array, replays: int) -> None:
+        """Before a reset with a seed: how often that episode has been tried, for the global generators."""
+        self._board.replays[slots] = replays
+
     def reset(self, slots: Array, seeds: Array | int = NO_SEED) -> None:
         self._queued[slots], self._board.seeds[slots] = RESET, seeds
         self._trail.note_reset(slots)
@@ -101,15 +114,13 @@ class EnvPool:
             worn = (self._resets > self._recycle_after).reshape(-1, self.spec.width).all(1)
             for index in np.flatnonzero(worn).tolist():
                 self._fleet.recycle(index)
+        for member in list(self._fleet.placement.leaving):
+            if np.count_nonzero(self._member_of[slots] == member.index) == self.spec.width:
+                self._fleet.recycle(member.index)
 
     def step(self, slots: Array, actions: Columns) -> None:
         self._queued[slots] = STEP
-        if self._mailboxes is None:
-            for name, column in actions.items():
-                self._board.actions[name][slots] = column
-        else:
-            for slot, moves in zip(slots.tolist(), actions[MOVES].tolist(), strict=True):
-                self._mailboxes.write(slot, moves)
+        write_actions(self._board, slots, actions)
         self._trail.note_actions(slots, actions)
 
     def submit(self) -> None:
@@ -145,10 +156,7 @@ class EnvPool:
         for notice in fleet.notices:  # keep the steps that a host finished before it died
             readable[notice.slots] = True
         slots = (board.outcomes[: self.size] * readable).nonzero()[0]
-        observations = take(board.observations, slots)
-        results = Results(
-            slots, board.outcomes[slots], observations, board.rewards[slots], board.masks.take(slots, 0)
-        )
+        results = read_results(board, slots)
         board.outcomes[slots] = 0
         results = self._without_bad_data(results)
         self._trail.steps[results.slots] += results.outcomes != STARTED
@@ -173,8 +181,8 @@ class EnvPool:
     def _without_bad_data(self, results: Results) -> Results:
         live = results.outcomes < TERMINATED
         problems = self._check.problems(results.observations, results.rewards, results.masks, live)
-        if self._mailboxes is not None:
-            results.agents = read_agents(self._mailboxes, results.slots, self._trail.kinds)
+        if self.spec.agents is not None:
+            results.agents = read_agents(self._board, results.slots, self._trail.kinds)
             for agents in results.agents:
                 problems |= {
                     int(results.slots.searchsorted(s)): text for s, text in agents.problems().items()
@@ -195,7 +203,7 @@ async def open_pool(
     """Enter once the first env is built. Leaving, even by cancellation, closes every env and host."""
     with unwrapped_errors():
         async with anyio.create_task_group() as group:
-            fleet = Fleet(config, roster, launcher, group, emit)
+            fleet = Fleet(config, roster, launcher, emit)
             try:
                 fleet.inspect()
                 group.start_soon(_inspect, fleet)

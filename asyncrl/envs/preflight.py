@@ -1,4 +1,4 @@
-"""A quick look at an env before a long run: one instance, on the same path that training uses."""
+"""A quick look at an env before a long run: on the same path that training uses."""
 
 import copy
 import time
@@ -14,10 +14,13 @@ from msgspec import Struct
 from asyncrl.config import Config
 from asyncrl.envs.agents import is_multi_agent, possible_agents
 from asyncrl.envs.hosts.launcher import Launcher
-from asyncrl.envs.layout import needs_own_host
+from asyncrl.envs.layout import is_slow, waiting_s
+from asyncrl.envs.messages import Traits
 from asyncrl.envs.protocol import is_async_env
-from asyncrl.envs.spaces import EnvSpec
-from asyncrl.envs.walker import Walker, open_walker, random_actions
+from asyncrl.envs.random_play import random_actions
+from asyncrl.envs.spaces import MASK_KEY, MASKS_KEY, EnvSpec
+from asyncrl.envs.walker import Walker, open_walker
+from asyncrl.envs.wrappers import mask_method, true_action_space
 from asyncrl.episodes.chunks import Columns
 from asyncrl.errors import EnvError
 
@@ -27,6 +30,7 @@ _REPLAYED_STEPS, _REPLAYED_S = 20, 0.5
 
 class Findings(Struct, kw_only=True):
     mode: str
+    is_atari: bool
     spec: EnvSpec
     observation_space: str
     action_space: str
@@ -35,8 +39,13 @@ class Findings(Struct, kw_only=True):
     step_s: float
     slowest_step_s: float
     own_host: bool
+    waiting_s: float
+    """The part of a step in which the env uses no CPU."""
+    traits: Traits
     steps: int
     episodes: int
+    mask: str | None
+    """Where the env gives one."""
     masked: bool
     repeatable: bool
     """Whether one seed and the same actions give the same observations and rewards."""
@@ -53,7 +62,7 @@ async def examine(config: Config, launcher: Launcher) -> Findings:
     began = time.monotonic()
     async with open_walker(config, launcher) as walker:
         build_s, pool = time.monotonic() - began, walker.pool
-        [(observation_space, action_space)] = await pool.ask(_spaces)
+        [(observation_space, action_space, has_mask_method)] = await pool.ask(_spaces)
         boxes = {
             leaf.name: box
             for leaf in pool.spec.observation.leaves
@@ -71,8 +80,10 @@ async def examine(config: Config, launcher: Launcher) -> Findings:
             await walker.walk(_MOST_STEPS, _MOST_S)
         except EnvError as error:  # enough is known by now to be of use for an env that is merely flaky
             fault = error
+    mask = _mask_source(pool.spec, has_method=has_mask_method, masked=walker.masked)
     return Findings(
         mode=launcher.mode,
+        is_atari=launcher.source.is_atari,
         spec=pool.spec,
         observation_space=str(observation_space),
         action_space=str(action_space),
@@ -80,7 +91,10 @@ async def examine(config: Config, launcher: Launcher) -> Findings:
         reset_s=median(call.wall_s for call in walker.resets),
         step_s=median(call.wall_s for call in walker.steps),
         slowest_step_s=max(call.wall_s for call in walker.steps),
-        own_host=needs_own_host(walker.steps),
+        own_host=is_slow(walker.steps),
+        waiting_s=waiting_s(walker.steps),
+        traits=pool.traits,
+        mask=mask,
         steps=len(walker.steps) * pool.size,
         episodes=walker.episodes,
         masked=walker.masked,
@@ -104,7 +118,7 @@ async def _wrong_dtypes(walker: Walker, boxes: dict[str, spaces.Box]) -> dict[st
     """The board converts dtypes, so this looks at one step and one reset directly."""
     spec = walker.pool.spec
     await walker.start(4)
-    actions = random_actions(spec, walker.latest.masks, np.random.default_rng(0))
+    actions = random_actions(spec, walker.latest, np.random.default_rng(0))
     [observations] = await walker.pool.ask(partial(_raw_observations, spec, actions))
     values = (
         (leaf, leaf.pick(observation)) for observation in observations for leaf in spec.observation.leaves
@@ -116,16 +130,26 @@ async def _wrong_dtypes(walker: Walker, boxes: dict[str, spaces.Box]) -> dict[st
     }
 
 
-def _spaces(env: Any) -> tuple[Any, Any]:
+def _mask_source(spec: EnvSpec, *, has_method: bool, masked: bool) -> str | None:
+    leaves = (leaf for agent in (spec.agents or {"": spec}).values() for leaf in agent.observation.leaves)
+    for leaf in leaves:
+        if leaf.path[:1] in ((MASK_KEY,), (MASKS_KEY,)):
+            return f"observation[{leaf.path[0]!r}]"
+    return "action_masks()" if has_method else "info" if masked else None
+
+
+def _spaces(env: Any) -> tuple[Any, Any, bool]:
+    """And whether it has `action_masks()`."""
+    has_mask_method = mask_method(env) is not None
     if is_multi_agent(env):
         agents = possible_agents(env)
         of = [
             {str(agent): space(agent) for agent in agents} or "as its agents join"
             for space in (env.observation_space, env.action_space)
         ]
-        return of[0], of[1]
+        return of[0], of[1], has_mask_method
     prefix = "single_" if isinstance(env, VectorEnv) else ""
-    return getattr(env, f"{prefix}observation_space"), getattr(env, f"{prefix}action_space")
+    return getattr(env, f"{prefix}observation_space"), true_action_space(env), has_mask_method
 
 
 def _raw_observations(spec: EnvSpec, actions: Columns, env: Any) -> Any:

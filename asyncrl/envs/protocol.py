@@ -1,8 +1,9 @@
-"""The interface of async envs."""
+"""The interface of async envs, and ways to run their coroutines."""
 
 import inspect
-from collections.abc import Coroutine
-from typing import Any, Protocol, SupportsFloat, TypeVar
+from collections.abc import Coroutine, Generator
+from contextlib import AbstractContextManager
+from typing import Any, Generic, Protocol, SupportsFloat, TypeVar, cast
 
 from gymnasium import Space
 
@@ -43,3 +44,24 @@ def run_at_once(work: Coroutine[Any, Any, T]) -> T:
         result: T = stop.value
         return result
     raise AssertionError("the coroutine suspended")
+
+
+class ResumedWithin(Generic[T]):
+    """Awaits a coroutine, with a context entered whenever its code runs, and left whenever it suspends."""
+
+    def __init__(self, context: AbstractContextManager[None], work: Coroutine[Any, Any, T]) -> None:
+        self._context, self.work = context, work
+
+    def __await__(self) -> Generator[Any, Any, T]:
+        return cast(Generator[Any, Any, T], self)
+
+    def __next__(self) -> Any:
+        return self.send(None)
+
+    def send(self, value: Any) -> Any:
+        with self._context:
+            return self.work.send(value)
+
+    def throw(self, error: Any, *_: object) -> Any:
+        with self._context:
+            return self.work.throw(error)

@@ -5,10 +5,9 @@ from collections import defaultdict
 import msgspec
 import numpy as np
 
-from asyncrl.envs.board import TERMINATED
-from asyncrl.envs.checks import MASK_KEY
+from asyncrl.envs.board import TERMINATED, Board
 from asyncrl.envs.mail import Kind, Mailboxes, Turn
-from asyncrl.envs.spaces import EnvSpec
+from asyncrl.envs.spaces import MASK_KEY, EnvSpec
 from asyncrl.episodes.chunks import Array, Columns, take
 
 
@@ -22,6 +21,11 @@ class Results(msgspec.Struct):
     masks: Array
     agents: "tuple[AgentResults, ...]" = ()
     """A multi-agent env has no observation of its own, and its reward is the sum over its agents."""
+
+    @property
+    def parts(self) -> "list[Results]":
+        """These, and those of each kind of agent."""
+        return [self, *(agents.rows for agents in self.agents)]
 
     def take(self, rows: Array) -> "Results":
         observations = take(self.observations, rows)
@@ -46,9 +50,18 @@ class AgentResults(msgspec.Struct):
         return {rows.slots.item(row): f"agent {self.turns[row].agent}: {text}" for row, text in found.items()}
 
 
-def read_agents(mailboxes: Mailboxes, slots: Array, kinds: dict[int, Kind]) -> tuple[AgentResults, ...]:
+def read_results(board: Board, slots: Array) -> Results:
+    """Copies of these slots' rows, unchecked, and without the agents' turns."""
+    observations = take(board.observations, slots)
+    return Results(
+        slots, board.outcomes[slots], observations, board.rewards[slots], board.masks.take(slots, 0)
+    )
+
+
+def read_agents(board: Board, slots: Array, kinds: dict[int, Kind]) -> tuple[AgentResults, ...]:
     """Sort these slots' turns by kind. New kinds are added to `kinds`."""
     groups: defaultdict[int, tuple[list[int], list[Turn]]] = defaultdict(lambda: ([], []))
+    mailboxes = Mailboxes(board)
     for slot in slots.tolist():
         for turn in mailboxes.turns(slot):
             homes, turns = groups[turn.kind]

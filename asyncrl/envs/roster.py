@@ -4,22 +4,24 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from asyncrl.config import Config, Runners
 from asyncrl.envs.context import Identity
 from asyncrl.envs.errands import Errand
 from asyncrl.seeding import Stream, derive_seed
 
 
 class Roster:
-    def __init__(self, identities: Sequence[Identity], seed: int) -> None:
+    def __init__(self, identities: Sequence[Identity], seed: int, earlier_shares: Sequence[int] = ()) -> None:
+        """`earlier_shares` are the numbers of sub-envs of the runners before this one."""
         self.identities = list(identities)
-        self._seed = seed
+        self._seed, self._earlier_shares = seed, earlier_shares
         self.setup: dict[str, Errand] = {}
         """What is done to each new instance, such as setting a curriculum's level."""
 
     @classmethod
     def split(cls, num_envs: int, num_workers: int, seed: int) -> list["Roster"]:
         """Share `num_envs` sub-envs out among runners, as evenly as possible."""
-        rosters, first = [], 0
+        rosters, first = list[Roster](), 0
         for worker in range(num_workers):
             size = num_envs // num_workers + (worker < num_envs % num_workers)
             identities = [
@@ -28,16 +30,24 @@ class Roster:
                 )
                 for i in range(size)
             ]
-            rosters.append(cls(identities, seed))
+            rosters.append(cls(identities, seed, [len(roster) for roster in rosters]))
             first += size
         return rosters
 
     @classmethod
-    def for_evaluation(cls, num_envs: int, first_env_index: int, seed: int) -> "Roster":
-        indices = range(num_envs)
+    def for_training(cls, config: Config, seed: int) -> list["Roster"]:
+        rosters = cls.split(config.runners.num_envs, config.runners.num_env_runners, seed)
+        # Separate tasks would interleave their steps by timing.
+        return [cls.join(rosters)] if config.deterministic else rosters
+
+    @classmethod
+    def for_evaluation(cls, num_envs: int, training: Runners, seed: int) -> "Roster":
+        first = training.num_envs
+        identities = [
+            Identity(vector_index=i, env_index=first + i, in_evaluation=True) for i in range(num_envs)
+        ]
         return cls(
-            [Identity(vector_index=i, env_index=first_env_index + i, in_evaluation=True) for i in indices],
-            seed,
+            identities, seed, [len(roster) for roster in cls.split(first, training.num_env_runners, seed)]
         )
 
     @classmethod
@@ -50,6 +60,11 @@ class Roster:
     def __getitem__(self, index: int) -> Identity:
         """The identity of the current instance at `index`, with a seed of its own."""
         return replace(self.identities[index], seed=self.seed_for(Stream.ENV, index))
+
+    def slots(self, width: int) -> range:
+        """The run's numbers for this runner's slots. As many VectorEnvs are built as fit, or else one."""
+        first = sum(max(share, width) for share in self._earlier_shares)
+        return range(first, first + max(1, len(self) // width) * width)
 
     def seed_for(self, stream: Stream, index: int = 0) -> int:
         """A seed that differs between sub-envs, and changes with every restart."""

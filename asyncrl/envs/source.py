@@ -1,14 +1,17 @@
 """The recipe for a run's envs."""
 
 import inspect
+import os
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
+from numbers import Real
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import load_env_creator
 
+from asyncrl.config.imports import folder_after_import, signature_of
 from asyncrl.config.records import name_of
 from asyncrl.envs.context import EnvContext
 from asyncrl.envs.names import resolve
@@ -26,6 +29,8 @@ class EnvSource:
     def __init__(self, env: str | Callable[..., Any], env_config: Mapping[str, Any]) -> None:
         self.env, self.env_config = env, env_config
         self._target = resolve(env) if isinstance(env, str) else env
+        location = env.rpartition(":")[0] if isinstance(env, str) else ""
+        self._folder = folder_after_import(location) if location else None
 
     @property
     def is_atari(self) -> bool:
@@ -45,12 +50,28 @@ class EnvSource:
             isinstance(v, type) and is_async_env(v) for v in values
         )
 
+    @property
+    def step_limit(self) -> int | None:
+        """`max_episode_steps`, unless gymnasium.make or the factory itself is given that keyword."""
+        factory = self._target
+        if isinstance(factory, Registration) or (limit := self.env_config.get(_LIMIT)) is None:
+            return None
+        if _takes_limit(factory):
+            return None
+        if not isinstance(limit, Real) or not float(limit).is_integer() or float(limit) < 1:
+            raise ConfigError(f"env_config.{_LIMIT} = {limit!r}: expected a whole number, 1 or more")
+        return int(float(limit))
+
     def preload(self) -> None:
         """Import all that building needs."""
         _ = self._builder
 
     def build(self, identity: dict[str, Any], *, remote: bool) -> Any:
-        return self._builder(EnvContext(self.env_config, remote=remote, **identity))
+        """This may change the current folder: the env expects to be where its import left it."""
+        builder = self._builder
+        if self._folder is not None:
+            os.chdir(self._folder)
+        return builder(EnvContext(self.env_config, remote=remote, **identity))
 
     @cached_property
     def _builder(self) -> Callable[[EnvContext], Any]:
@@ -60,35 +81,32 @@ class EnvSource:
         if self.is_atari:
             return self._atari_builder(target)
         try:
-            creator = (
-                load_env_creator(target.entry_point)
-                if isinstance(target.entry_point, str)
-                else target.entry_point
-            )
+            creator: Any = target.entry_point
+            if isinstance(creator, str):
+                self._folder = folder_after_import(creator.partition(":")[0]) or self._folder
+                creator = load_env_creator(creator)
         except gymnasium.error.DependencyNotInstalled as error:
             raise ConfigError(f"env {target.id!r}: {' '.join(str(error).split())}") from None
-        assert creator is not None
         if is_async_env(creator):
             raise ConfigError(f"env {target.id!r} is async, which gymnasium.make cannot wrap: name its class")
-        if _context_parameter(creator) and not target.kwargs.keys() & _CONTEXT_NAMES:
-            return partial(_make_with_context, target, _context_parameter(creator))
-        self._check_keywords(creator, {*target.kwargs, *self.env_config} - _MAKE_ARGUMENTS)
+        keywords = {*target.kwargs, *self.env_config} - _MAKE_ARGUMENTS
+        parameter = _context_parameter(creator)
+        if parameter and _id_takes_context(creator, parameter, keywords, set(target.kwargs)):
+            names = (_MAKE_ARGUMENTS | _keyword_names(creator)) - {parameter.name}
+            return lambda context: _make(target, _only(names, context) | {parameter.name: context})
+        self._check_keywords(creator, keywords)
         return lambda context: _make(target, context)
 
     def _factory_builder(self, factory: Callable[..., Any]) -> Callable[[EnvContext], Any]:
-        if parameter := _context_parameter(factory):
-            by_name = parameter.kind is parameter.KEYWORD_ONLY
-            return lambda context: _limited(
-                factory(**{parameter.name: context}) if by_name else factory(context), context
-            )
-        keywords, parameters = set(self.env_config), inspect.signature(factory).parameters.values()
-        if any(p.name == _LIMIT or p.kind is p.VAR_KEYWORD for p in parameters):
+        keywords = set(self.env_config) - (set() if _takes_limit(factory) else {_LIMIT})
+        parameter = _context_parameter(factory)
+        if parameter is None or _is_given(factory, parameter, keywords):
             self._check_keywords(factory, keywords)
-            return lambda context: factory(**context)
-        self._check_keywords(factory, keywords - {_LIMIT})
-        return lambda context: _limited(
-            factory(**{key: context[key] for key in keywords - {_LIMIT}}), context
-        )
+            return lambda context: factory(**_only(keywords, context))
+        names = _keyword_names(factory) - {parameter.name}
+        if parameter.kind is parameter.KEYWORD_ONLY:
+            return lambda context: factory(**_only(names, context), **{parameter.name: context})
+        return lambda context: factory(context, **_only(names, context))
 
     def _atari_builder(self, registration: Registration) -> Callable[[EnvContext], Any]:
         from ale_py.vector_env import AtariVectorEnv  # an extra
@@ -100,7 +118,7 @@ class EnvSource:
         return lambda context: atari.Atari(**keywords | context)
 
     def _check_keywords(self, factory: Callable[..., Any], keywords: set[str]) -> None:
-        signature = inspect.signature(factory)
+        signature = signature_of(factory)
         try:
             signature.bind(**dict.fromkeys(keywords))
         except TypeError as error:
@@ -113,25 +131,53 @@ class EnvSource:
 
 
 def _context_parameter(factory: Callable[..., Any]) -> inspect.Parameter | None:
-    first = next(iter(inspect.signature(factory).parameters.values()), None)
+    first = next(iter(signature_of(factory).parameters.values()), None)
     if first is None or first.kind in (first.VAR_POSITIONAL, first.VAR_KEYWORD):
         return None
-    return first if first.name in _CONTEXT_NAMES or "EnvContext" in str(first.annotation) else None
+    return first if first.name in _CONTEXT_NAMES or _is_annotated(first) else None
 
 
-def _limited(env: Any, context: EnvContext) -> Any:
-    """`max_episode_steps` works for a factory's env as it does for an id's."""
-    if context.get(_LIMIT) and isinstance(env, gymnasium.Env) and not is_async_env(env):
-        return gymnasium.wrappers.TimeLimit(env, context[_LIMIT])
-    return env
+def _is_annotated(parameter: inspect.Parameter) -> bool:
+    return "EnvContext" in str(parameter.annotation)
+
+
+def _is_given(factory: Callable[..., Any], parameter: inspect.Parameter, keywords: set[str]) -> bool:
+    """Whether `env_config` has a value for this parameter, as highway-env's has for `config`."""
+    return parameter.name in keywords and not _is_annotated(parameter) and _accepts(factory, keywords)
+
+
+def _id_takes_context(
+    creator: Callable[..., Any], parameter: inspect.Parameter, keywords: set[str], registered: set[str]
+) -> bool:
+    """An id is built as gymnasium.make would build it, unless its class is written for RLlib."""
+    if parameter.name in registered or (parameter.name in keywords and not _is_annotated(parameter)):
+        return False
+    takes_nothing_else = len(signature_of(creator).parameters) == 1
+    return _is_annotated(parameter) or takes_nothing_else or not _accepts(creator, keywords)
+
+
+def _accepts(factory: Callable[..., Any], keywords: set[str]) -> bool:
+    try:
+        signature_of(factory).bind(**dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
+
+
+def _keyword_names(factory: Callable[..., Any]) -> set[str]:
+    parameters = signature_of(factory).parameters.values()
+    return {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+
+
+def _takes_limit(factory: Callable[..., Any]) -> bool:
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in signature_of(factory).parameters.values())
+    return _LIMIT in _keyword_names(factory) or (takes_any and not _context_parameter(factory))
+
+
+def _only(names: set[str], context: EnvContext) -> dict[str, Any]:
+    return {name: value for name, value in context.items() if name in names}
 
 
 def _make(registration: Registration, keywords: Mapping[str, Any]) -> Any:
     # The pool checks every result itself, and names the cause more exactly than gymnasium's checker.
     return gymnasium.make(registration, **{"disable_env_checker": True, **keywords})
-
-
-def _make_with_context(registration: Registration, parameter: Any, context: EnvContext) -> Any:
-    return _make(
-        registration, {parameter.name: context, **{k: context[k] for k in _MAKE_ARGUMENTS & context.keys()}}
-    )

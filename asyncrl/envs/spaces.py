@@ -12,6 +12,9 @@ from msgspec.structs import asdict
 from asyncrl.episodes.nesting import nest
 from asyncrl.errors import ConfigError
 
+MASK_KEY, MASKS_KEY = "action_mask", "action_masks"
+"""PettingZoo's and gymnasium's name for an action mask, and that of Stable-Baselines3."""
+
 _SUPPORTED = "Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them"
 _SMALLEST_IMAGE_SIDE = 5
 _SMALLEST_GREY_IMAGE_SIDE = 32
@@ -27,6 +30,14 @@ class _Leaf(Struct, frozen=True, tag=True):
     @property
     def size(self) -> int:
         return int(np.prod(self.shape))
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * np.dtype(self.dtype).itemsize
+
+    @property
+    def is_mask(self) -> bool:
+        return self.path[:1] == (MASK_KEY,)
 
     def __str__(self) -> str:
         limits = "".join(f", {key} {value!r:.60}" for key, value in list(asdict(self).items())[4:] if value)

@@ -35,6 +35,9 @@ class Trail:
         for name, column in actions.items():
             self._actions[name][position, slots] = column
 
+    def episode_steps(self, slot: int) -> int:
+        return int(self.steps[slot] - self._episode_starts[slot])
+
     def steps_of(self, index: int) -> int:
         width = self._spec.width
         return int(self.steps[index * width : (index + 1) * width].sum())

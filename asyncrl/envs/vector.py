@@ -7,7 +7,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from asyncrl.envs.board import (
     IN_RESET,
@@ -20,10 +20,13 @@ from asyncrl.envs.board import (
     TRUNCATED,
     SharedMemory,
 )
-from asyncrl.envs.checks import MASK_KEY, BadData, find_mask, leaf_value
+from asyncrl.envs.checks import BadData, find_mask, flag, leaf_value
 from asyncrl.envs.instance import NOTHING_TO_DO, FinalInfos, Instance, unpack_reset, unpack_step
-from asyncrl.envs.spaces import EnvSpec
+from asyncrl.envs.messages import Create
+from asyncrl.envs.spaces import MASK_KEY, MASKS_KEY, EnvSpec
+from asyncrl.envs.wrappers import mask_method
 from asyncrl.episodes.chunks import Array, Columns, take
+from asyncrl.errors import ConfigError
 
 
 class VectorInstance(Instance):
@@ -33,9 +36,12 @@ class VectorInstance(Instance):
     """
 
     def __init__(
-        self, env: Any, spec: EnvSpec, memory: SharedMemory, index: int, seed: int, final_infos: FinalInfos
+        self, env: Any, spec: EnvSpec, memory: SharedMemory, request: Create, final_infos: FinalInfos
     ) -> None:
-        super().__init__(env, spec, memory, index, seed, final_infos)
+        super().__init__(env, spec, memory, request, final_infos)
+        self._action_masks = mask_method(env)
+        if request.step_limit is not None:
+            _limit_steps(env.unwrapped, request.step_limit)
         # `metadata` may be shared with other envs of the class, so the attribute is the better witness.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
@@ -94,6 +100,9 @@ class VectorInstance(Instance):
         observations, rewards, terminated, truncated, infos = unpack_step(result)
         if not np.shape(rewards) == np.shape(terminated) == np.shape(truncated) == self._ended.shape:
             raise BadData(f"step() must give rewards and flags of shape {self._ended.shape}")
+        for name, flags in (("terminated", terminated), ("truncated", truncated)):
+            for value in () if getattr(flags, "dtype", None) == np.bool_ else flags:
+                flag(value, name)
         self._write_batch(observations, infos, np.ones_like(self._ended))
         outcomes = np.where(terminated, TERMINATED, np.where(truncated, TRUNCATED, STEPPED))
         outcomes[self._resetting] = STARTED
@@ -102,30 +111,34 @@ class VectorInstance(Instance):
             if self._mode is AutoresetMode.SAME_STEP:
                 self._swap_in_final_observations(infos)
             for i in np.flatnonzero(self._ended).tolist():
-                self._note_final_info(self._row + i, _sub_info(infos.get("final_info", infos), i))
+                self._note_final_info(self._row + i, _final_info(infos, i, mode=self._mode))
         self._board.rewards[self._rows] = np.where(self._resetting, 0.0, rewards)
         self._board.outcomes[self._rows] = outcomes
 
     def _swap_in_final_observations(self, infos: Any) -> None:
         """The board now shows the next episodes' first observations: keep those for the resets to come."""
-        if "final_obs" not in infos:
-            raise BadData("a VectorEnv with same-step autoreset must give info['final_obs']")
         self._first_observations = {
             k: v.copy() for k, v in take(self._board.observations, self._rows).items()
         }
         self._first_masks = self._board.masks[self._rows].copy()
         for i in np.flatnonzero(self._ended).tolist():
-            self._write(
-                self._row + i, _item(infos["final_obs"], i), _sub_info(infos.get("final_info", {}), i)
-            )
+            info = _sub_info(infos, i, "final_obs")
+            if "final_obs" not in info:
+                raise BadData("a VectorEnv with same-step autoreset must give info['final_obs']")
+            self._write(self._row + i, info["final_obs"], _final_info(infos, i, mode=self._mode))
 
     def _write_batch(self, observations: Any, infos: Any, chosen: Array) -> None:
         rows = slice(None) if chosen.all() else chosen
         for leaf, column in self._leaves:
             column[self._rows][rows] = leaf_value(leaf, observations, (len(chosen), *leaf.shape))[rows]
-        if self._maskable and (self._masked or find_mask(observations, infos) is not None):
+        if not self._maskable:
+            return
+        given = isinstance(infos, list | tuple) or find_mask(observations, infos) is not None
+        if given or self._masked or self._action_masks:
+            asked = self._action_masks() if self._action_masks else [None] * len(chosen)
             for i in np.flatnonzero(chosen).tolist():
-                self._write_mask(self._row + i, find_mask(_item(observations, i), _sub_info(infos, i)))
+                mask = find_mask(_item(observations, i), _sub_info(infos, i))
+                self._write_mask(self._row + i, asked[i] if mask is None else mask)
 
 
 class _KeepFinalObservation(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -142,12 +155,30 @@ def _item(batch: Any, index: int) -> Any:
     return tuple(_item(part, index) for part in batch) if isinstance(batch, tuple) else batch[index]
 
 
-def _sub_info(infos: Any, index: int) -> dict[str, Any]:
-    """One sub-env's mask and arrays. `_key` says which sub-envs gave `key`."""
+def _limit_steps(env: VectorEnv[Any, Any, Any], limit: int) -> None:
+    if not isinstance(env, SyncVectorEnv):
+        raise ConfigError(
+            f"max_episode_steps cannot be put on a {type(env).__name__}: "
+            "give the factory a parameter of that name, and have it limit each sub-env"
+        )
+    env.envs[:] = (gymnasium.wrappers.TimeLimit(sub_env, limit) for sub_env in env.envs)
+
+
+def _final_info(infos: Any, index: int, *, mode: AutoresetMode) -> Any:
+    if isinstance(infos, list | tuple):
+        return infos[index].get("final_info", {} if mode is AutoresetMode.SAME_STEP else infos[index])
+    return _sub_info(infos.get("final_info", {} if mode is AutoresetMode.SAME_STEP else infos), index)
+
+
+def _sub_info(infos: Any, index: int, *wanted: str) -> Any:
+    """One sub-env's mask, numbers and `wanted` keys. `_key` says which sub-envs gave `key`."""
+    if isinstance(infos, list | tuple):  # as from DictInfoToList
+        return infos[index]
     return {
         key: _item(value, index)
         for key, value in infos.items()
-        if (key == MASK_KEY or (isinstance(value, np.ndarray) and value.ndim == 1 and index < len(value)))
-        and not str(key).startswith("_")
+        if key in (MASK_KEY, MASKS_KEY, *wanted)
+        or (isinstance(value, np.ndarray) and value.ndim == 1 and index < len(value))
+        if not str(key).startswith("_")
         if f"_{key}" not in infos or infos[f"_{key}"][index]
     }

@@ -42,14 +42,16 @@ class Vitals:
                         rows[index].state = "blocked"
                     row.state = "stuck"
         width = fleet.spec.width if fleet.spec else 1
-        if width == 1:
-            return list(rows.values())
-        first = self._roster.identities[0].env_index
+        first = self._roster.slots(width).start
         return [
-            replace(row, env_index=first + index * width + place)
+            replace(row, env_index=first + slot, **self._progress(slot))
             for index, row in rows.items()
-            for place in range(width)
+            for slot in range(index * width, (index + 1) * width)
         ]
+
+    def _progress(self, slot: int) -> dict[str, int]:
+        trail = self._fleet.trail
+        return {"steps": trail.steps.item(slot), "episode_steps": trail.episode_steps(slot)} if trail else {}
 
     def _row(self, member: Member) -> SlotStatus:
         identity = self._roster.identities[member.index]

@@ -11,13 +11,11 @@ from msgspec.structs import replace
 from asyncrl.config import Config
 from asyncrl.envs.board import TERMINATED
 from asyncrl.envs.hosts.launcher import Launcher
-from asyncrl.envs.mail import MOVES, Move
 from asyncrl.envs.messages import Done
 from asyncrl.envs.pool import EnvPool, open_pool
+from asyncrl.envs.random_play import random_actions
 from asyncrl.envs.results import Results
 from asyncrl.envs.roster import Roster
-from asyncrl.envs.spaces import BoxLeaf, ChoiceLeaf, EnvSpec
-from asyncrl.episodes.chunks import Array, Columns
 
 
 class Walker:
@@ -52,25 +50,9 @@ class Walker:
             ).any():  # starting all afresh suits every autoreset mode
                 self.episodes += int(ended.sum())
                 await self.reset()
-            self.pool.step(self._slots, self._actions())
+            self.pool.step(self._slots, random_actions(self.pool.spec, self.latest, self._random))
             trace.append(await self._tick(self.steps))
         return trace
-
-    def _actions(self) -> Columns:
-        if self.pool.spec.agents is None:
-            return random_actions(self.pool.spec, self.latest.masks, self._random)
-        moves = np.empty(1, object)
-        moves[0] = [
-            Move(turn.life, turn.agent, turn.kind, action)
-            for agents in self.latest.agents
-            for turn, action in zip(
-                agents.turns,
-                agents.kind.pack_actions(random_actions(agents.kind.spec, agents.rows.masks, self._random)),
-                strict=True,
-            )
-            if turn.outcome < TERMINATED
-        ]
-        return {MOVES: moves}
 
     async def _tick(self, timings: list[Done]) -> bytes:
         pool = self.pool
@@ -79,7 +61,7 @@ class Walker:
             await pool.wait()
         assert pool.last_call is not None
         timings.append(pool.last_call)
-        self.latest, parts = results, [results, *(agents.rows for agents in results.agents)]
+        self.latest, parts = results, results.parts
         self.masked |= not all(part.masks.all() for part in parts)
         if self.on_results is not None:
             self.on_results(results)
@@ -91,24 +73,13 @@ class Walker:
 @asynccontextmanager
 async def open_walker(config: Config, launcher: Launcher) -> AsyncIterator[Walker]:
     """The first fault raises `EnvError`."""
-    config = replace(config, faults=replace(config.faults, restart_envs=False, recycle_episodes=None))
+    faults = replace(config.faults, restart_envs=False, recycle_episodes=None)
+    # Only one is built. The number just says that there will be others, so that two are tried together.
+    config = replace(
+        config, faults=faults, runners=replace(config.runners, num_envs=max(2, config.runners.num_envs))
+    )
     async with open_pool(config, Roster.split(1, 1, config.seed)[0], launcher, lambda _: None) as pool:
         await pool.ask(callable)  # which waits until the host is idle
         pool.collect()  # the notice that the env is ready
         pool.timed = True
         yield Walker(pool)
-
-
-def random_actions(spec: EnvSpec, masks: Array, random: np.random.Generator) -> Columns:
-    actions, scores = {}, iter(np.split(masks + random.random(masks.shape), spec.choice_starts[1:], axis=1))
-    for leaf in spec.action.leaves:
-        if isinstance(leaf, ChoiceLeaf):
-            values = np.stack([next(scores).argmax(1) + start for start in leaf.starts], 1)
-        else:
-            assert isinstance(leaf, BoxLeaf)
-            low, high = np.array(leaf.low), np.array(leaf.high)
-            values = random.uniform(low.clip(-1e3, 1e3), high.clip(-1e3, 1e3), (len(masks), leaf.size)).clip(
-                low, high
-            )
-        actions[leaf.name] = values.reshape(len(masks), *leaf.shape).astype(leaf.dtype)
-    return actions

@@ -2,18 +2,24 @@
 
 import asyncio
 import inspect
+import os
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from time import monotonic
+from typing import Any, TypeVar
 
 from gymnasium.vector import VectorEnv
 from msgspec.structs import asdict
 
+from asyncrl.envs import wrappers
 from asyncrl.envs.agents import AgentsInstance, describe_agents, is_multi_agent
 from asyncrl.envs.board import IN_CLOSE, IN_CREATE, IN_STEP, PHASES, SharedMemory
 from asyncrl.envs.checks import BadData
 from asyncrl.envs.errands import unwrap, wrap
-from asyncrl.envs.instance import NOTHING_TO_DO, FinalInfos, Instance
+from asyncrl.envs.instance import NOTHING_TO_DO, FinalInfos, Instance, MaskMethodInstance
 from asyncrl.envs.messages import (
     Ask,
     Close,
@@ -25,43 +31,82 @@ from asyncrl.envs.messages import (
     Parcel,
     Refused,
     Report,
+    Sharing,
     Tick,
+    Traits,
 )
-from asyncrl.envs.protocol import is_async_env
+from asyncrl.envs.process_state import Generator, ProcessState
+from asyncrl.envs.protocol import ResumedWithin, is_async_env
+from asyncrl.envs.slow_calls import NOTABLE_S, SlowCalls
 from asyncrl.envs.spaces import EnvSpec, describe
 from asyncrl.envs.tracebacks import describe_error, sendable
 from asyncrl.envs.vector import VectorInstance
 from asyncrl.errors import ConfigError
+from asyncrl.seeding import Stream, derive_seed
 
-Build = Callable[[dict[str, Any]], Any]
-"""Builds one env, given the attributes of its `EnvContext`."""
+T = TypeVar("T")
+
+_in_use: set[int] = set()
+"""The ids of this process's live envs, beneath their wrappers."""
 
 
 class Interrupted(BaseException):
     """Raised inside an env call to make its host close down. It is not a fault."""
 
 
+@dataclass
+class FirstEnv:
+    """An env that has just been built, to be tried beside a second."""
+
+    enter: Callable[[], Any]
+    """Goes to the env's folder, and returns it."""
+    request: Create
+    spec: EnvSpec
+    build_s: float
+
+
+@dataclass
+class Site:
+    """What differs between a host that is a process and one that is a task."""
+
+    build: Callable[[dict[str, Any]], Any]
+    """Builds one env, given the attributes of its `EnvContext`."""
+    try_together: "Callable[[Site, FirstEnv, Callable[[], None]], Awaitable[Sharing]]"
+    generators: Sequence[Generator]
+    owns_process: bool
+    awaits: bool
+
+
 class Worker:
     """Builds, steps and closes instances, and reports whatever they raise instead of raising it.
 
-    Its methods are coroutines, but they never suspend unless `awaits` is set, for async envs.
+    Its methods are coroutines, but they never suspend unless the site `awaits`, for async envs.
     """
 
-    def __init__(self, build: Build, memory: SharedMemory, report: Callable[[Report], None], *, awaits: bool):
-        self._build, self._memory, self._report, self._awaits = build, memory, report, awaits
+    def __init__(
+        self, site: Site, memory: SharedMemory, report: Callable[[Report], None], *, separates: bool = False
+    ) -> None:
+        """Each env of an evaluation has generator states of its own. With `separates`, any env has."""
+        self.interrupted = False
+        """Set this on cancelling a call, so that an env that returns all the same is not believed."""
+        self._site, self._memory, self._report, self._separates = site, memory, report, separates
+        self._awaits, self._folder = site.awaits, Path.cwd()
         self._envs: dict[int, Any] = {}
         self._instances: dict[int, Instance] = {}
+        self._cores: dict[int, int] = {}
+        self._states: dict[int, ProcessState] = {}
         self._final_infos: FinalInfos = {}
+        self._slow_calls = SlowCalls()
 
     async def handle(self, request: Create | Tick | Ask | Close) -> None:
         done = Done()
         match request:
             case Tick(timed=False):
-                await self._tick()
+                await self._tick(done)
             case Tick():
                 wall, cpu = time.perf_counter(), time.process_time()
-                await self._tick()
-                done = Done(time.perf_counter() - wall, time.process_time() - cpu)
+                await self._tick(done)
+                done.wall_s, done.cpu_s = time.perf_counter() - wall, time.process_time() - cpu
             case Create():
                 await self._create(request)
             case Ask():
@@ -77,55 +122,108 @@ class Worker:
         for index in list(self._envs):
             await self._close(index)
 
-    async def _tick(self) -> None:
+    async def _tick(self, done: Done) -> None:
+        is_shared = self._site.owns_process and len(self._instances) > 1
+        if is_shared:
+            self._slow_calls.begin_tick()
+        began = monotonic()
         for index, instance in self._instances.items():
             try:
-                result = instance.call()
-                if result is not NOTHING_TO_DO:
-                    instance.record(await result if self._awaits else result)
+                if index not in self._states:
+                    await self._serve(instance)
+                elif instance.has_command:
+                    self._states[index].next_seed = instance.seed_for_generators()
+                    await self._within(index, self._serve(instance))
             except BaseException as error:
                 self._report_fault(index, error)
+            ended = monotonic()
+            if ended - began > NOTABLE_S and is_shared and self._slow_calls.counts(index, began, ended):
+                done.slow_s[index] = ended - began
+            began = ended
+
+    async def _serve(self, instance: Instance) -> None:
+        if (result := instance.call()) is NOTHING_TO_DO:
+            return
+        if self._awaits:
+            result = await result
+            if self.interrupted:
+                return
+        instance.record(result)
 
     async def _create(self, request: Create) -> None:
-        index = request.index
+        index, identity = request.index, request.identity
         self._begin(index, IN_CREATE)
+        generators = self._site.generators if self._separates or identity.in_evaluation else ()
+        self._states[index] = state = ProcessState(
+            self._folder, generators, restores=not self._site.owns_process
+        )
+        state.next_seed = derive_seed(identity.seed, Stream.GLOBALS)
         try:
-            env = self._build(asdict(request.identity))
-            if inspect.iscoroutine(env):
-                if not self._awaits:
-                    env.close()
-                    return self._report(Misplaced(index, is_async=True))
-                env = await env
-            self._envs[index] = env
-            if is_async_env(env) != self._awaits:
-                return self._report(Misplaced(index, is_async_env(env)))
+            began = monotonic()
+            if not await self._within(index, self._build(request)):
+                return
+            env, build_s, folder = self._envs[index], monotonic() - began, state.folder
+            if folder == self._folder:
+                state.folder = None
+            if state.folder is None and not generators:
+                del self._states[index]
             spec = _describe(env)
             if request.expected and (difference := request.expected.difference(spec)):
                 raise ConfigError(f"all sub-envs must have the same spaces and size: {difference}")
+            traits = None if request.expected else _traits(env, spec)
+            if traits and request.try_together:
+                first = FirstEnv(partial(_enter, env, folder or self._folder), request, spec, build_s)
+                on_wait = partial(self._begin, index, IN_CREATE)  # the trial has a deadline of its own
+                traits.sharing = await self._site.try_together(self._site, first, on_wait)
+            self._claim(index, env)
             for errand in request.setup:
-                await self._run_errand(errand, env)
-            kind = (
-                VectorInstance
-                if isinstance(env, VectorEnv)
-                else Instance
-                if spec.agents is None
-                else AgentsInstance
-            )
-            self._instances[index] = kind(
-                env, spec, self._memory, index, request.identity.seed, self._final_infos
-            )
-            self._report(Created(index, None if request.expected else spec))
+                await self._within(index, self._run_errand(errand, env))
+            self._instances[index] = _instance_kind(env)(env, spec, self._memory, request, self._final_infos)
+            self._slow_calls.forget(index)
+            self._report(Created(index, None if request.expected else spec, traits))
         except ConfigError as error:
             self._report(Refused(index, sendable(str(error))))
         except BaseException as error:
             self._report_fault(index, error)
+
+    async def _build(self, request: Create) -> bool:
+        """Return whether the env is of this host's kind."""
+        env = self._site.build(asdict(request.identity))
+        if inspect.iscoroutine(env):
+            if not self._awaits:
+                env.close()
+                self._report(Misplaced(request.index, is_async=True))
+                return False
+            env = await env
+        self._envs[request.index] = env
+        if is_async_env(env) != self._awaits:
+            self._report(Misplaced(request.index, is_async_env(env)))
+        return is_async_env(env) == self._awaits
+
+    def _claim(self, index: int, env: Any) -> None:
+        *_, innermost = wrappers.layers(env)
+        core = id(innermost if isinstance(env, VectorEnv) else getattr(env, "unwrapped", env))
+        if core in _in_use:
+            del self._envs[index]  # closing it would close the other slot's env
+            raise ConfigError(
+                f"the factory gave the same {type(innermost).__name__} object twice, so sub-envs would step "
+                "each other's episodes: build a new env in each call"
+            )
+        _in_use.add(core)
+        self._cores[index] = core
+
+    def _within(self, index: int, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
+        """With the folder and the generator states that the env has of its own, if any."""
+        return ResumedWithin(self._states[index], work) if index in self._states else work
 
     async def _answer(self, request: Ask) -> tuple[Parcel | None, str | None]:
         if request.index not in self._instances:
             return None, None
         self._begin(request.index, IN_STEP)
         try:
-            result = await self._run_errand(request.errand, self._envs[request.index])
+            result = await self._within(
+                request.index, self._run_errand(request.errand, self._envs[request.index])
+            )
             return wrap(result, remote=isinstance(request.errand, bytes)), None
         except Exception as error:
             return None, describe_error(error)[1]
@@ -137,21 +235,27 @@ class Worker:
     async def _close(self, index: int) -> None:
         if instance := self._instances.pop(index, None):
             vars(instance).clear()  # a traceback may keep it alive, but not with it the shared memory
+        if index in self._cores:
+            _in_use.remove(self._cores.pop(index))
         env = self._envs.pop(index, None)
         if hasattr(env, "close"):
             self._begin(index, IN_CLOSE)
             try:
-                if inspect.iscoroutine(closing := env.close()):
-                    if self._awaits:
-                        await closing
-                    else:  # an async env that was built here by mistake
-                        closing.close()
+                await self._within(index, self._close_env(env))
             except BaseException as error:
                 self._report_fault(index, error)
+        self._states.pop(index, None)
+
+    async def _close_env(self, env: Any) -> None:
+        if inspect.iscoroutine(closing := env.close()):
+            if self._awaits:
+                await closing
+            else:  # an async env that was built here by mistake
+                closing.close()
 
     def _begin(self, index: int, phase: int) -> None:
         heartbeat = self._memory.heartbeat
-        heartbeat.phases[index], heartbeat.since[index] = phase, time.monotonic()
+        heartbeat.phases[index], heartbeat.since[index] = phase, monotonic()
 
     def _report_fault(self, index: int, error: BaseException) -> None:
         if _ends_the_host(error):
@@ -173,12 +277,35 @@ def _ends_the_host(error: BaseException) -> bool:
     return isinstance(error, Interrupted | KeyboardInterrupt | GeneratorExit)
 
 
+def _enter(env: Any, folder: Path) -> Any:
+    os.chdir(folder)
+    return env
+
+
+def _instance_kind(env: Any) -> type[Instance]:
+    if isinstance(env, VectorEnv):
+        return VectorInstance
+    if is_multi_agent(env):
+        return AgentsInstance
+    return MaskMethodInstance if wrappers.mask_method(env) else Instance
+
+
 def _describe(env: Any) -> EnvSpec:
     if isinstance(env, VectorEnv):
-        return describe(env.single_observation_space, env.single_action_space, int(env.num_envs))
+        return describe(env.single_observation_space, wrappers.true_action_space(env), int(env.num_envs))
     for name in ("reset", "step", "observation_space", "action_space"):
         if not hasattr(env, name):
             raise ConfigError(
                 f"the env is a {type(env).__name__}, which has no {name}: return a gymnasium env"
             )
-    return describe_agents(env) if is_multi_agent(env) else describe(env.observation_space, env.action_space)
+    if is_multi_agent(env):
+        return describe_agents(env)
+    return describe(env.observation_space, wrappers.true_action_space(env))
+
+
+def _traits(env: Any, spec: EnvSpec) -> Traits:
+    traits = Traits(problem=wrappers.wrapper_problem(env))
+    if spec.agents is None:
+        declared = wrappers.action_space_of(env)
+        traits.declared_actions = describe(declared, declared).action
+    return traits

@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from asyncrl.episodes import codec
-from asyncrl.episodes.chunks import MASKS
+from asyncrl.episodes.chunks import MASKS, Chunks
 from asyncrl.episodes.episode import Episode
 from asyncrl.episodes.framing import Format, TornError, read_frame, write_frame
 from asyncrl.episodes.intake import Schema, to_chunks
@@ -24,20 +24,33 @@ _PART_BYTES = 256 << 20
 _FORMAT = Format("recording", b"asyncrl-episodes", 1)
 
 
-class _Header(Struct):
+class _Header(Struct, omit_defaults=True):
     observation_nesting: Any
     action_nesting: Any
+    env: str | None = None
+    """Its name, where a run wrote it."""
 
 
 class RecordingWriter:
     """Appends to the recording at `path`, which it creates if need be. Use it as a context manager.
 
     A torn end is cut off first. Any other file is left as it is: one that is foreign or damaged raises
-    `FormatError`, and one that is nested otherwise or has another writer raises `ConfigError`.
+    `FormatError`, and one of another env, or with another writer, raises `ConfigError`.
     """
 
-    def __init__(self, path: str | os.PathLike[str], observation_nesting: Any, action_nesting: Any) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        observation_nesting: Any,
+        action_nesting: Any,
+        *,
+        like: Chunks | None = None,
+        env: str | None = None,
+    ) -> None:
+        """`like` is a sample of what will be written, whose shapes the file's episodes must have."""
         self._path = Path(path)
+        self._starts: list[int] = []
+        """Where each message that this writer has added begins."""
         with ExitStack() as stack, _naming(path, ". It was left as it is: record to another path"):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._file = stack.enter_context(self._path.open("a+b", buffering=0))
@@ -45,7 +58,7 @@ class RecordingWriter:
                 fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise ConfigError("another writer is recording to it") from None
-            self._prepare(_Header(observation_nesting, action_nesting))
+            self._prepare(_Header(observation_nesting, action_nesting, env), like)
             stack.pop_all()
 
     def write(self, message: bytes) -> None:
@@ -56,6 +69,15 @@ class RecordingWriter:
         except BaseException:
             self._file.truncate(size)
             raise
+        self._starts.append(size)
+
+    def take_back(self, size: int) -> int:
+        """Remove this writer's newest messages, to free `size` bytes if it can. Return the bytes freed."""
+        end = kept = self._file.seek(0, os.SEEK_END)
+        while self._starts and end - kept < size:
+            kept = self._starts.pop()
+        self._file.truncate(kept)
+        return end - kept
 
     def close(self) -> None:
         self._file.close()
@@ -66,7 +88,7 @@ class RecordingWriter:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _prepare(self, header: _Header) -> None:
+    def _prepare(self, header: _Header, like: Chunks | None) -> None:
         file, opening = self._file, io.BytesIO()
         _FORMAT.write_header(opening, header)
         file.seek(0)
@@ -75,14 +97,19 @@ class RecordingWriter:
             file.write(opening.getvalue()[len(found) :])
             return
         file.seek(0)
-        if (theirs := _FORMAT.read_header(file, _Header)) != header:
+        theirs = _FORMAT.read_header(file, _Header)
+        if theirs.env and header.env and theirs.env != header.env:
+            raise ConfigError(f"it holds episodes of {theirs.env}, not of {header.env}")
+        if replace(theirs, env=header.env) != header:
             raise ConfigError(
                 f"it holds {theirs.observation_nesting} and {theirs.action_nesting}, "
                 f"not {header.observation_nesting} and {header.action_nesting}"
             )
         whole = file.tell()
         with suppress(TornError):
-            for _ in _messages(file):
+            for number, message in enumerate(_messages(file)):
+                if number == 0 and like is not None:
+                    _check_alike(codec.decode(message), like)
                 whole = file.tell()
         file.truncate(whole)
 
@@ -100,7 +127,7 @@ def write_episodes(path: str | os.PathLike[str], episodes: Episode | Iterable[Ep
                 continue
             schema = schema or Schema.of(chunks, nestings)
             message = codec.encode(schema.conform(chunks))
-            writer = writer or stack.enter_context(RecordingWriter(path, *nestings))
+            writer = writer or stack.enter_context(RecordingWriter(path, *nestings, like=chunks))
             writer.write(message)
     if writer is None:
         raise ValueError(f"nothing was written to {path}: give at least one episode with a step")
@@ -137,6 +164,16 @@ def read_columns(
         yield from join_parts(
             (replace(c, observations=c.observations | {MASKS: c.masks}) for c in parts), part_bytes
         )
+
+
+def _check_alike(held: Chunks, new: Chunks) -> None:
+    columns = held.observations | held.actions
+    for name, column in (new.observations | new.actions).items():
+        if name in columns and columns[name].shape[1:] != column.shape[1:]:
+            raise ConfigError(f"it holds {name} of shape {columns[name].shape[1:]}, not {column.shape[1:]}")
+    choices = held.masks.shape[1], new.masks.shape[1]
+    if all(choices) and choices[0] != choices[1]:
+        raise ConfigError(f"it holds actions with {choices[0]} values, not {choices[1]}")
 
 
 def _messages(file: BinaryIO, allow_torn: bool = False) -> Iterator[bytes]:

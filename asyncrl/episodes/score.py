@@ -1,4 +1,4 @@
-"""What is reported of a finished episode."""
+"""What is reported of a finished episode, and of an evaluation's episodes together."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -13,6 +13,20 @@ class Score(Struct, gc=False):
     metrics: dict[str, float]
     """`info/<key>` from its final `info`, `custom/<key>` from callbacks, and `return/<policy>`."""
     env_index: int
+
+
+class Standing(Struct, frozen=True):
+    """How a complete evaluation ranks."""
+
+    mean: float
+    mean_of_first_attempts: float
+    has_crashed: bool
+
+    def matches(self, other: "Standing") -> bool:
+        """Whether it is at least as good. Against a policy that never crashed, replays do not count."""
+        if self.has_crashed != other.has_crashed:
+            return self.mean_of_first_attempts >= other.mean_of_first_attempts
+        return self.mean >= other.mean
 
 
 def mean_metrics(scores: Iterable[Score]) -> dict[str, float]:

@@ -17,8 +17,8 @@ from asyncrl.config import Config
 from asyncrl.envs.hosts.launcher import Launcher
 from asyncrl.envs.pool import EnvPool, open_pool
 from asyncrl.envs.roster import Roster
-from asyncrl.episodes.score import mean_metrics
-from asyncrl.errors import AsyncRLError, ConfigError, FormatError, TrainingError
+from asyncrl.episodes.score import Standing, mean_metrics
+from asyncrl.errors import ConfigError, FormatError, TrainingError
 from asyncrl.evaluation.match import Audience, Match
 from asyncrl.events import EnvRestart, EvaluationResult, EvaluationStart, Event, RunnerRestart
 from asyncrl.live import SlotStatus
@@ -59,7 +59,7 @@ class Evaluator:
         self.opponents: dict[str, Weights] = {}
         self._config, self._launcher = config.for_evaluation(), launcher
         self._device, self._emit = device, emit
-        self._roster = Roster.for_evaluation(self._config.runners.num_envs, config.runners.num_envs, seed)
+        self._roster = Roster.for_evaluation(self._config.runners.num_envs, config.runners, seed)
         self._job: _Job | None = None
         self._asked, self._turn = asyncio.Event(), asyncio.Lock()
         self._deadline = anyio.CancelScope()
@@ -73,14 +73,15 @@ class Evaluator:
     def slots(self) -> list[SlotStatus]:
         return self._pool.slots() if self._pool else []
 
-    async def evaluate(self, lineup: Lineup, env_steps: int) -> EvaluationResult:
-        """Wait for a turn, then for the result. Cancelling calls the match off.
+    async def evaluate(self, lineup: Lineup, env_steps: int) -> tuple[EvaluationResult, Standing | None]:
+        """Wait for a turn, then for the result and, if it has a return and is complete, its rank.
 
-        Raises `ConfigError` if the evaluation env cannot be used. A fault only gives a failed result.
+        Cancelling calls the match off. Raises `ConfigError` if the evaluation env cannot be used. A fault
+        only gives a failed result.
         """
         async with self._turn:
             future: asyncio.Future[EvaluationResult] = asyncio.get_running_loop().create_future()
-            match = Match(self._config.evaluation, self._config.seed)
+            match = Match(self._config)
             start = EvaluationStart(env_steps=env_steps, timeout_s=self._config.evaluation.timeout_s)
             self._emit(start)
             await self.hooks.fire("on_evaluation_start", start)
@@ -89,10 +90,12 @@ class Evaluator:
             self._asked.set()
             try:
                 with anyio.move_on_after(self._config.evaluation.timeout_s):
-                    return await asyncio.shield(future)
+                    result = await asyncio.shield(future)
+                    is_ranked = result.status == "complete" and result.episodes
+                    return result, match.results.standing(match.scores) if is_ranked else None
                 result = self._result(job, "timeout", self._timeout_text(match))
                 self._deadline.cancel()  # the envs may be hung, so they go too
-                return result
+                return result, None
             finally:
                 self._job, match.called_off = None, True
                 if self._pool is not None:
@@ -108,7 +111,6 @@ class Evaluator:
                         self._play_matches,
                         progress=lambda: self._matches,
                         on_restart=self._on_restart,
-                        fatal=AsyncRLError,
                         attempts=_ATTEMPTS,
                     )
                 except Exception as error:
@@ -124,23 +126,25 @@ class Evaluator:
 
     async def _play_matches(self) -> None:
         job, config = await self._next_job(), self._config
-        async with open_pool(config, self._roster, self._launcher, self._count) as pool:
-            with assemble(config, self._roster, pool, job.lineup, self._device, self.hooks) as runner:
-                self._pool = pool
-                try:
-                    while job := await self._next_job():
-                        await runner.load(job.lineup)
-                        await job.match.play(runner, self.audience)
-                        self._matches += 1
-                        if job.match.complete:
-                            job.result.set_result(self._result(job, "complete"))
-                        else:  # it was called off, and a call that hangs must not hold up the next
-                            with anyio.move_on_after(_SETTLE_S) as settling:
-                                await runner.start_afresh()
-                            if settling.cancelled_caught:
-                                return
-                finally:
-                    self._pool = None
+        async with (
+            open_pool(config, self._roster, self._launcher, self._count) as pool,
+            assemble(config, self._roster, pool, job.lineup, self._device, self.hooks) as runner,
+        ):
+            self._pool = pool
+            try:
+                while job := await self._next_job():
+                    await runner.load(job.lineup)
+                    await job.match.play(runner, self.audience)
+                    self._matches += 1
+                    if job.match.complete:
+                        job.result.set_result(self._result(job, "complete"))
+                    else:  # it was called off, and a call that hangs must not hold up the next
+                        with anyio.move_on_after(_SETTLE_S) as settling:
+                            await runner.start_afresh()
+                        if settling.cancelled_caught:
+                            return
+            finally:
+                self._pool = None
 
     def _fail(self, job: _Job, error: Exception) -> None:
         if (
@@ -168,7 +172,8 @@ class Evaluator:
     def _result(
         self, job: _Job, status: Literal["complete", "timeout", "failed"], problem: str | None = None
     ) -> EvaluationResult:
-        match, scores = job.match, job.match.scores
+        match, by_number = job.match, job.match.scores
+        scores = list(by_number.values())
         returns = [score.episode_return for score in scores]
         return EvaluationResult(
             env_steps=job.env_steps,
@@ -176,6 +181,8 @@ class Evaluator:
             episodes=len(scores),
             unfinished_episodes=match.unfinished,
             crashed_episodes=match.crashed,
+            crash_rate=match.results.crash_rate(list(by_number)),
+            scored_crashes=sum(match.results.is_crash(*item) for item in by_number.items()),
             steps=match.steps,
             return_mean=fmean(returns) if scores else None,
             return_std=pstdev(returns) if scores else None,

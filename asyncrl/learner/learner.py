@@ -44,6 +44,12 @@ class LearnerState(Struct, frozen=True):
     """The steps trained on, which is where the schedules stand."""
     updates: int = 0
 
+    @property
+    def nbytes(self) -> int:
+        """Nearly all of a checkpoint."""
+        states = *(weights.state for weights in self.lineup.weights.values()), *self.algorithms.values()
+        return sum(array.nbytes for state in states for array in state.values())
+
 
 class Learner:
     """Everything that touches the policies happens in one thread, so the event loop never waits for it."""
@@ -75,6 +81,14 @@ class Learner:
     def parameter_count(self) -> int:
         return sum(pupil.policy.parameter_count for pupil in list(self._pupils.values()))
 
+    def encoders(self) -> dict[str, str]:
+        """In words, how each input reaches the network. With several policies, each is named."""
+        return {
+            leaf if len(self._pupils) == 1 else f"{name}/{leaf}": words
+            for name, pupil in list(self._pupils.items())[:_POLICIES_REPORTED]
+            for leaf, words in pupil.policy.encoders().items()
+        }
+
     @property
     def buffers(self) -> dict[str, EpisodesBuffer]:
         """The replay of each policy that has one. Use them only in `thread`."""
@@ -83,7 +97,7 @@ class Learner:
 
     async def next_batch(self, queue: Channel[Delivery]) -> list[Delivery]:
         batch, steps = [], 0
-        while steps < self._config.algorithm.batch_steps:
+        while steps < self._config.algorithm.steps_in_batch:
             batch.append(await queue.receive())
             steps += batch[-1].env_steps
         return batch

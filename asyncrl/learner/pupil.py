@@ -9,6 +9,7 @@ from asyncrl.algorithms.bc import BC
 from asyncrl.algorithms.dqn import DQN
 from asyncrl.algorithms.impala import IMPALA
 from asyncrl.algorithms.ppo import PPO
+from asyncrl.algorithms.reward_scale import REWARD_STATE
 from asyncrl.algorithms.sac import SAC
 from asyncrl.config.imports import load
 from asyncrl.episodes.chunks import Chunks, Columns
@@ -36,12 +37,14 @@ class Pupil:
 
     def learn(self, chunks: Chunks, env_steps: int, new_steps: int) -> int:
         """Return the updates made. Raises `TrainingError` if gradients stay non-finite."""
-        self.algorithm.optimizer.begin_batch()
+        optimizers = self.algorithm.optimizers
+        for optimizer in optimizers:
+            optimizer.begin_batch()
         updates, metrics = self.algorithm.learn(self._to_learner.rework(chunks), env_steps, new_steps)
         values = {name: float(value) for name, value in metrics.items()}  # the first wait for the device
         self.metrics |= {name: value if math.isfinite(value) else None for name, value in values.items()}
         if updates:
-            self._judge(skipped=self.algorithm.optimizer.all_skipped)
+            self._judge(skipped=any(optimizer.all_skipped for optimizer in optimizers))
         return updates
 
     def state(self) -> Columns:
@@ -50,8 +53,8 @@ class Pupil:
 
     def restore(self, state: Columns) -> None:
         for name, tensor in self._live_state().items():
-            if name not in state and name.startswith(_TO_LEARNER):
-                continue  # a connector that has been added since
+            if name not in state and name.startswith((_TO_LEARNER, REWARD_STATE)):
+                continue  # a connector that has been added since, or a scale that is to be measured afresh
             if name not in state or state[name].shape != tensor.shape:
                 raise ConfigError(
                     f"the stored run has no {name} of shape {tuple(tensor.shape)}: use another run_dir"
@@ -59,7 +62,8 @@ class Pupil:
             tensor.detach().copy_(torch.from_numpy(state[name]))
 
     def _live_state(self) -> Tensors:
-        return self.algorithm.state() | self._to_learner.state_dict(prefix=_TO_LEARNER)
+        connectors = self._to_learner.state_dict(prefix=_TO_LEARNER)
+        return self.algorithm.state() | self.algorithm.reward_scale.state() | connectors
 
     def _judge(self, *, skipped: bool) -> None:
         self._fruitless_batches = self._fruitless_batches + 1 if skipped else 0

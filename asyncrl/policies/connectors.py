@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from torch import nn
 
 from asyncrl.envs.spaces import Space
-from asyncrl.episodes.chunks import Array, Columns, take
+from asyncrl.episodes.chunks import Chunks, Columns, take
 from asyncrl.errors import ConfigError
+from asyncrl.events import Event
 from asyncrl.policies.layers import Tensors, to_tensors
 
 REWARD = "reward"
@@ -45,6 +46,12 @@ class Connector(nn.Module):
     def learn(self, columns: Tensors) -> None:
         """Update the state from what `forward` was given for the steps of one batch."""
 
+    def learn_from(self, columns: Columns, chunks: Chunks) -> list[Event]:
+        """From env to policy: `learn`, given a row for each observation. Return what to report."""
+        # From the observations that were acted on: one that lies on a chunk boundary counts once.
+        self.learn(to_tensors(take(columns, chunks.step_rows)))
+        return []
+
     def own_copy(self) -> "Connector":
         """Each policy needs its own tensors and its own `bind`. Other attributes stay shared."""
         if not self.state_dict() and type(self).bind is Connector.bind:
@@ -56,9 +63,11 @@ class Connector(nn.Module):
 
 
 class Pipeline(nn.Module):
-    def __init__(self, connectors: Iterable[Connector]) -> None:
+    def __init__(self, connectors: Iterable[Connector], *, defers_last: bool = False) -> None:
+        """With `defers_last`, what the last one gives is not recorded: whoever needs it works it out."""
         super().__init__()
         self.steps = list(connectors)
+        self._recorded = self.steps[:-1] if defers_last else self.steps
         self.connectors = nn.ModuleList(self.steps)
         self.memory: Tensors = {}
         self._learners: dict[int, list[str]] = {}
@@ -73,7 +82,7 @@ class Pipeline(nn.Module):
         for place, connector in enumerate(self.steps):
             names = [leaf.name for leaf in observations.leaves]
             self._unchecked[place] = observations = connector.bind(observations, actions)
-            if type(connector).learn is not Connector.learn:
+            if type(connector).learn is not Connector.learn or connector.reads:
                 self._learners[place] = names if connector.reads is None else connector.reads
             for name in self.memory.keys() & connector.memory.keys():
                 raise ConfigError(f"connectors.env_to_policy: two connectors have a memory named {name!r}")
@@ -81,10 +90,24 @@ class Pipeline(nn.Module):
         return observations
 
     def forward(self, columns: Tensors) -> Tensors:
+        return self._through(self.steps, columns)
+
+    def to_record(self, columns: Tensors) -> Tensors:
+        """As `forward`, but for a connector that is deferred."""
+        return self._through(self._recorded, columns)
+
+    def learn(self, chunks: Chunks) -> list[Event]:
+        return [
+            event
+            for place in self._learners
+            for event in self.steps[place].learn_from(self._seen_by(place, chunks), chunks)
+        ]
+
+    def _through(self, connectors: list[Connector], columns: Tensors) -> Tensors:
         """The changed columns; and under `<place>:<name>`, changed ones that a connector will learn from."""
         changed: Tensors = {}
         seen: Tensors = {}
-        for place, connector in enumerate(self.steps):
+        for place, connector in enumerate(connectors):
             if changed and place in self._learners:
                 seen |= {
                     f"{place}:{name}": changed[name] for name in self._learners[place] if name in changed
@@ -104,13 +127,12 @@ class Pipeline(nn.Module):
                 )
         self._unchecked.pop(place, None)
 
-    def seen_by(self, place: int, raw: Columns, changed: Columns) -> Columns:
-        """What the connector at `place` was given, out of what went into `forward` and what came out."""
+    def _seen_by(self, place: int, chunks: Chunks) -> Columns:
+        """What the connector at `place` was given, out of the observations and what `to_record` gave."""
+        prefix = f"{place}:" if place < len(self._recorded) else ""
         return {
-            name: changed[key] if (key := f"{place}:{name}") in changed else raw[name]
+            name: chunks.inputs[prefix + name]
+            if prefix + name in chunks.inputs
+            else chunks.observations[name]
             for name in self._learners[place]
         }
-
-    def learn(self, raw: Columns, changed: Columns, rows: Array) -> None:
-        for place in self._learners:
-            self.steps[place].learn(to_tensors(take(self.seen_by(place, raw, changed), rows)))

@@ -6,16 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from asyncrl.config import Model
 from asyncrl.envs.spaces import BoxLeaf, ChoiceLeaf, ImageLeaf, Leaf, Space, channels_last
+from asyncrl.episodes.chunks import Columns
 from asyncrl.policies.layers import Conv2d, Linear, Tensors
 from asyncrl.policies.own_modules import OwnEncoder
+from asyncrl.policies.weights import Design
 
 # Channels, kernel, stride and padding. The first is the network of Mnih et al. (2015).
 _LARGE_CNN = ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0))
 _MEDIUM_CNN = ((16, 3, 2, 1), (32, 3, 2, 1))
 _SMALL_CNN = ((16, 3, 1, 1), (32, 3, 1, 0))
 _LARGE_SIDE, _MEDIUM_SIDE = 36, 12
+_IMAGES_MEASURED, _OFTEN = 127, 0.9
 
 
 class Flat(nn.Module):
@@ -45,9 +47,14 @@ class OneHot(nn.Module):
 class Cnn(nn.Module):
     """Takes pixels as the env gives them: any dtype, either channel order, grey, or a stack of frames."""
 
-    def __init__(self, leaf: ImageLeaf) -> None:
+    scale: Tensor
+    brightest: Tensor
+
+    def __init__(self, leaf: ImageLeaf, design: Design) -> None:
         super().__init__()
-        self._scale = 1 / (leaf.peak or 1)
+        self._name, self._measures = leaf.name, _is_measured(leaf, design)
+        self.register_buffer("scale", torch.tensor(1 / (leaf.peak or 1), dtype=torch.float32), self._measures)
+        self.register_buffer("brightest", torch.zeros((), dtype=torch.float32), self._measures)
         self._channels_last = len(leaf.shape) > 2 and channels_last(leaf.shape)
         self._sides = leaf.shape[-3:-1] if self._channels_last else leaf.shape[-2:]
         self._channels = channels = leaf.size // math.prod(self._sides)
@@ -77,15 +84,27 @@ class Cnn(nn.Module):
             x = x.movedim(-1, -3)
         x = x.reshape(x.shape[0], self._channels, *self._sides)
         pixels = x.to(torch.float32, memory_format=torch.channels_last, copy=True)
-        features: Tensor = self.layers(pixels.mul_(self._scale))
+        features: Tensor = self.layers(pixels.mul_(self.scale))
         return features
+
+    def measure(self, columns: Columns) -> None:
+        """Scale the pixels by the brightest that images often have. Many use a fraction of their range."""
+        if not self._measures:
+            return
+        images = columns[self._name]
+        images = images[:: math.ceil(len(images) / _IMAGES_MEASURED)]
+        images = images.reshape(len(images), -1)
+        peaks = np.maximum(images.max(1), -images.min(1).astype(float))
+        if peaks.any():
+            self.brightest.clamp_(min=np.quantile(peaks[peaks > 0], _OFTEN, method="lower"))
+            self.scale.copy_(1 / self.brightest)
 
 
 class Encoder(nn.Module):
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, design: Design) -> None:
         super().__init__()
         self._names = [leaf.name for leaf in space.leaves]
-        parts = [_encoder_for(leaf) for leaf in space.leaves]
+        parts = [_encoder_for(leaf, design) for leaf in space.leaves]
         self.parts = nn.ModuleList(parts)
         self.size = sum(part.size for part in parts)
 
@@ -94,11 +113,28 @@ class Encoder(nn.Module):
         return features[0] if len(features) == 1 else torch.cat(features, 1)
 
 
-def build_encoder(space: Space, model: Model, seed: int) -> Encoder | OwnEncoder:
-    return Encoder(space) if model.encoder is None else OwnEncoder(model.encoder, space, seed)
+def build_encoder(space: Space, design: Design, seed: int) -> Encoder | OwnEncoder:
+    own = design.model.encoder
+    return Encoder(space, design) if own is None else OwnEncoder(own, space, seed)
 
 
-def _encoder_for(leaf: Leaf) -> Flat | OneHot | Cnn:
+def cnns(network: nn.Module) -> list[Cnn]:
+    return [module for module in network.modules() if isinstance(module, Cnn)]
+
+
+def describe_encoder(leaf: Leaf, design: Design) -> str:
+    if not isinstance(leaf, ImageLeaf):
+        return "one-hot, MLP" if isinstance(leaf, ChoiceLeaf) else "flattened, MLP"
+    if leaf.peak is None:
+        return "CNN"
+    return f"divided by {'the brightest pixel seen' if _is_measured(leaf, design) else f'{leaf.peak:g}'}, CNN"
+
+
+def _encoder_for(leaf: Leaf, design: Design) -> Flat | OneHot | Cnn:
     if isinstance(leaf, ImageLeaf):
-        return Cnn(leaf)
+        return Cnn(leaf, design)
     return OneHot(leaf) if isinstance(leaf, ChoiceLeaf) else Flat(leaf)
+
+
+def _is_measured(leaf: ImageLeaf, design: Design) -> bool:
+    return design.measures_scales and leaf.peak is not None

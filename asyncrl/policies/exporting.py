@@ -3,26 +3,28 @@
 import importlib.util
 import io
 import json
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from asyncrl.envs.checks import MASK_KEY
-from asyncrl.envs.spaces import Leaf
+from asyncrl.envs.spaces import MASK_KEY, MASKS_KEY, Leaf
 from asyncrl.errors import ConfigError
 from asyncrl.policies.layers import Tensors
 from asyncrl.policies.own_modules import example_columns
 from asyncrl.policies.policy import Policy
 
 EXPORT_VERSION = 1
+_ABOUT_FILE, _VERSION_KEY = "asyncrl.json", "asyncrl_version"
+_MASK_PATHS = (MASK_KEY,), (MASKS_KEY,)
 
 
 class _Standalone(nn.Module):
     """Takes and returns batches that are nested like the env's spaces.
 
-    Its arguments are the observation; then `action_mask`, if that comes in the env's info; then, for a policy
+    Its arguments are the observation; then `action_mask`, if that is not part of it; then, for a policy
     with memory, `reward` and `memory`. That is one flat vector for each row, zeros at an episode's start, and
     the new one is returned after the action.
     """
@@ -31,7 +33,7 @@ class _Standalone(nn.Module):
         super().__init__()
         self.policy = policy
         spec = policy.spec
-        self._mask_leaves = [leaf for leaf in spec.observation.leaves if leaf.path[:1] == (MASK_KEY,)]
+        self._mask_leaves = [leaf for leaf in spec.observation.leaves if leaf.path[:1] in _MASK_PATHS]
         self.takes_mask = bool(policy.has_seen_masks) and not self._mask_leaves
         self._initial = policy.initial_memory()
         self.memory_size = sum(value.numel() for value in self._initial.values())
@@ -95,15 +97,21 @@ def export_policy(policy: Policy, kind: Literal["pt2", "onnx"] = "pt2") -> bytes
     if kind == "pt2":
         file = io.BytesIO()
         about = {"version": EXPORT_VERSION, "memory_size": module.memory_size}
-        torch.export.save(program, file, extra_files={"asyncrl.json": json.dumps(about)})
+        torch.export.save(program, file, extra_files={_ABOUT_FILE: json.dumps(about)})
         return file.getvalue()
     inputs = [_plain_name(leaf) for leaf in spec.observation.leaves] + list(extras)
     outputs = [_plain_name(leaf) for leaf in spec.action.leaves] + ["next_memory"] * bool(module.memory_size)
     converted = torch.onnx.export(program, input_names=inputs, output_names=outputs, verbose=False)
     assert converted is not None
-    converted.model.metadata_props["asyncrl_version"] = str(EXPORT_VERSION)
+    converted.model.metadata_props[_VERSION_KEY] = str(EXPORT_VERSION)
     content: bytes = converted.model_proto.SerializeToString()
     return content
+
+
+def is_export(path: Path) -> bool:
+    """Whether `export_policy` made this file."""
+    content = path.read_bytes()
+    return _ABOUT_FILE.encode() in content or _VERSION_KEY.encode() in content
 
 
 def _plain_name(leaf: Leaf) -> str:

@@ -2,55 +2,14 @@
 
 import torch
 from msgspec.structs import replace
-from torch import Tensor, nn
 
-from asyncrl.envs.checks import MASK_KEY
-from asyncrl.envs.spaces import BoxLeaf, ChoiceLeaf, ImageLeaf, Leaf, Space
+from asyncrl.envs.spaces import ChoiceLeaf, Space
 from asyncrl.errors import ConfigError
 from asyncrl.policies.connectors import REWARD, Connector
 from asyncrl.policies.layers import Tensors
-from asyncrl.policies.moments import SMALLEST_VARIANCE, RunningMoments
+from asyncrl.policies.normalizer import Normalize
 
-_NORMALIZED_LIMIT = 10.0
 _MOST_FRAMES = 256
-
-
-class Normalize(Connector):
-    """Brings each leaf that has no scale of its own to mean 0 and deviation 1, in float64, and narrows it."""
-
-    def bind(self, observations: Space, actions: Space) -> Space:
-        leaves = [leaf for leaf in observations.leaves if _has_no_scale(leaf)]
-        self._scales = {leaf.name: _Scale(leaf.shape) for leaf in leaves}
-        self.reads, self.scales = list(self._scales), nn.ModuleList(self._scales.values())
-        return observations
-
-    def forward(self, columns: Tensors) -> Tensors:
-        return {name: scale.forward(columns[name]) for name, scale in self._scales.items()}
-
-    def learn(self, columns: Tensors) -> None:
-        for name, scale in self._scales.items():
-            scale.update(columns[name])
-
-
-class _Scale(RunningMoments):
-    factor: Tensor
-    offset: Tensor
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        super().__init__(shape)
-        # With a batch axis, since a tensor with no axes would not widen the observation to float64.
-        self.register_buffer("factor", torch.ones(1, *shape, dtype=torch.float64))
-        self.register_buffer("offset", torch.zeros(1, *shape, dtype=torch.float64))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (
-            torch.addcmul(self.offset, x, self.factor).clamp_(-_NORMALIZED_LIMIT, _NORMALIZED_LIMIT).float()
-        )
-
-    def update(self, batch: Tensor) -> None:
-        super().update(batch)
-        self.factor.copy_((self.variance + SMALLEST_VARIANCE).rsqrt())
-        self.offset.copy_(-self.mean * self.factor)
 
 
 class FrameStack(Connector):
@@ -65,7 +24,7 @@ class FrameStack(Connector):
         self._frames = frames
 
     def bind(self, observations: Space, actions: Space) -> Space:
-        self._leaves = [leaf for leaf in observations.leaves if not _is_mask(leaf)]
+        self._leaves = [leaf for leaf in observations.leaves if not leaf.is_mask]
         self.memory["stack is filled"] = torch.tensor(False)
         for leaf in self._leaves:
             stacked = replace(leaf, shape=(self._frames, *leaf.shape))
@@ -128,13 +87,3 @@ BUILT_IN = {
     "previous_action": PreviousAction,
     "previous_reward": PreviousReward,
 }
-
-
-def _is_mask(leaf: Leaf) -> bool:
-    return leaf.path[:1] == (MASK_KEY,)
-
-
-def _has_no_scale(leaf: Leaf) -> bool:
-    return (
-        leaf.peak is None if isinstance(leaf, ImageLeaf) else isinstance(leaf, BoxLeaf) and not _is_mask(leaf)
-    )

@@ -7,13 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl.config import Model
+from asyncrl.episodes.buffer.memory import free_bytes
 from asyncrl.episodes.chunks import Columns
+from asyncrl.errors import ConfigError
 from asyncrl.policies.kernels import dense
 
 Tensors = dict[str, Tensor]
 """Columns as tensors, by name, with the batch first."""
 
 HIDDEN_GAIN = math.sqrt(2)
+_COPIES_IN_TRAINING = 12
+"""Of each weight: its gradient, Adam's moments, the runners' copies, snapshots and a checkpoint."""
+_SURELY_FITS_BYTES = 16 << 20
 
 
 class Linear(nn.Linear):
@@ -22,6 +27,7 @@ class Linear(nn.Linear):
     def __init__(
         self, inputs: int, outputs: int, gain: float = HIDDEN_GAIN, activation: str = "none"
     ) -> None:
+        _check_room(inputs * outputs, copies=1)
         super().__init__(inputs, outputs, dtype=torch.float32)
         self.gain, self.activation = gain, activation
 
@@ -37,6 +43,20 @@ class Conv2d(nn.Conv2d):
 
     def reset_parameters(self) -> None:
         pass
+
+
+def check_room_to_train(parameters: int) -> None:
+    """Raises `ConfigError` if there is too little memory."""
+    _check_room(parameters, _COPIES_IN_TRAINING)
+
+
+def _check_room(parameters: int, copies: int) -> None:
+    needed = 4 * parameters * copies
+    if needed > _SURELY_FITS_BYTES and needed > (free := free_bytes()):
+        raise ConfigError(
+            f"a model of {parameters:,} parameters needs {needed / 1e9:,.1f} GB or more, and "
+            f"{free / 1e9:,.1f} GB of memory is free: make model.hidden or the observations smaller"
+        )
 
 
 def initialize(network: nn.Module, generator: torch.Generator) -> None:
@@ -85,3 +105,8 @@ class Mlp(nn.Module):
         for layer in self._layers:
             x = layer.forward(x)
         return x
+
+    @torch.no_grad()
+    def scale_outputs(self, factor: float) -> None:
+        for parameter in self.output.parameters():
+            parameter.mul_(factor)

@@ -9,15 +9,35 @@ from asyncrl.envs.spaces import Space
 from asyncrl.policies.encoders import build_encoder
 from asyncrl.policies.layers import Mlp, Tensors
 from asyncrl.policies.memory import CONTINUES, STATE, Lstm
-from asyncrl.policies.moments import SMALLEST_VARIANCE, RunningMoments
 from asyncrl.policies.own_modules import OwnModule, width_of
 from asyncrl.policies.weights import Design
 
 _RETURN_MEMORY_BATCHES = 30
+_SMALLEST_VARIANCE = 1e-8
+"""Of returns, which come in units of the rewards' own scale."""
+
+
+class _FadingMoments(nn.Module):
+    """A mean and a variance, in float64, over about the last `_RETURN_MEMORY_BATCHES` batches."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        for name, value in {"count": 0, "mean": 0, "variance": 1}.items():
+            self.register_buffer(name, torch.tensor(value, dtype=torch.float64))
+
+    def update(self, batch: Tensor) -> None:
+        share = len(batch) / self.count.mul_(1 - 1 / _RETURN_MEMORY_BATCHES).add_(len(batch))
+        shift = batch.mean() - self.mean
+        self.variance.mul_(1 - share).add_(share * (batch.var(correction=0) + (1 - share) * shift.square()))
+        self.mean.add_(share * shift)
 
 
 class Critic(nn.Module):
-    """A value function whose outputs are in standard units, so that no scale of reward needs tuning.
+    """A value function whose outputs are normalised, however large the returns grow.
 
     This is PopArt (van Hasselt et al., 2016): when the units change, the values do not.
     """
@@ -25,14 +45,14 @@ class Critic(nn.Module):
     def __init__(self, inputs: int, model: Model) -> None:
         super().__init__()
         self.layers = Mlp(inputs, 1, model, output_gain=1.0)
-        self.returns = RunningMoments((), memory=_RETURN_MEMORY_BATCHES)
+        self.returns = _FadingMoments()
 
     def forward(self, features: Tensor) -> Tensor:
         """Outputs of shape (B, 1)."""
         return self.layers.forward(features)
 
     def values(self, outputs: Tensor) -> Tensor:
-        """Outputs as values in the env's units, in float64."""
+        """Outputs as values in the units of the rewards, in float64."""
         return outputs.squeeze(1).double() * self._deviation + self.returns.mean
 
     @torch.no_grad()
@@ -46,23 +66,30 @@ class Critic(nn.Module):
         bias.copy_((bias.double() * deviation + mean - self.returns.mean) / self._deviation)
         return ((returns - self.returns.mean) / self._deviation).float().unsqueeze(1)
 
+    def scale_values(self, factor: float) -> None:
+        self.returns.mean.mul_(factor)
+        self.returns.variance.mul_(factor**2)
+
     @property
     def _deviation(self) -> Tensor:
-        return (self.returns.variance + SMALLEST_VARIANCE).sqrt()
+        return (self.returns.variance + _SMALLEST_VARIANCE).sqrt()
 
 
 class Dueling(Mlp):
     """Q-values as a value plus advantages that average 0 (Wang et al., 2016)."""
 
-    combine: Tensor
+    baseline: Tensor
 
     def __init__(self, inputs: int, actions: int, model: Model) -> None:
         super().__init__(inputs, 1 + actions, model, output_gain=0.1)
-        combine = torch.cat([torch.ones(1, actions), torch.eye(actions) - 1 / actions]).float()
-        self.register_buffer("combine", combine, persistent=False)  # one product in place of four small calls
+        baseline = torch.tensor([1] + [-1 / actions] * actions, dtype=torch.float32)[:, None]
+        self.register_buffer(
+            "baseline", baseline, persistent=False
+        )  # gives the value less the mean advantage
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x) @ self.combine
+        outputs = super().forward(x)
+        return outputs[:, 1:] + outputs @ self.baseline
 
 
 class Network(nn.Module):
@@ -73,7 +100,7 @@ class Network(nn.Module):
     def __init__(self, space: Space, design: Design, outputs: int, seed: int) -> None:
         super().__init__()
         model = design.model
-        self.encoder = build_encoder(space, model, seed)
+        self.encoder = build_encoder(space, design, seed)
         self.lstm = Lstm(self.encoder.size, model.memory_size, model.sequence_steps) if model.memory else None
         features = self.encoder.size + (self.lstm.size if self.lstm else 0)
         self.actor = (

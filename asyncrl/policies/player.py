@@ -51,12 +51,15 @@ class Players:
             self._memory[name][slots] = value
 
     def connect(self, slots: Array, observations: Columns, rewards: Array) -> Columns:
-        """Pass new observations through the env-to-policy connectors, and return what those change."""
+        """Pass new observations through the env-to-policy connectors, and return what those change.
+
+        A final normaliser is left to `decide`, so that each observation is held and sent only once.
+        """
         if not self._memory:
-            return to_arrays(self.policy.from_env.forward(to_tensors(observations)))
+            return to_arrays(self.policy.from_env.to_record(to_tensors(observations)))
         recalled = take(self._memory, slots)
         changed = to_arrays(
-            self.policy.from_env.forward(to_tensors(observations | recalled | {REWARD: rewards}))
+            self.policy.from_env.to_record(to_tensors(observations | recalled | {REWARD: rewards}))
         )
         self._remember(slots, {name: changed.pop(name) for name in changed.keys() & recalled.keys()})
         return changed | ({STATE: recalled[STATE]} if STATE in recalled else {})
@@ -66,7 +69,7 @@ class Players:
     ) -> Decisions:
         """With no `random`, the most likely actions."""
         policy = self.policy
-        outputs, memory = self.advance(to_tensors(inputs))
+        outputs, memory = self.advance(policy.normalized(to_tensors(inputs)))
         outputs = policy.distribution.masked(outputs, mask_tensor(masks))
         samples = policy.choose(outputs, random)
         if self._memory:
@@ -95,15 +98,25 @@ class Player:
         """Call this before the first observation of each episode."""
         self._players.forget(_ONLY_SLOT)
 
-    def act(self, observation: Any, info: Any = None, *, reward: float = 0.0, greedy: bool = True) -> Any:
+    def act(
+        self,
+        observation: Any,
+        info: Any = None,
+        *,
+        action_mask: Any = None,
+        reward: float = 0.0,
+        greedy: bool = True,
+    ) -> Any:
         """See `Policy.act`."""
         spec, rewards = self._spec, np.array([reward], float)
         columns = {
             leaf.name: leaf_value(leaf, observation, leaf.shape)[None].copy()
             for leaf in spec.observation.leaves
         }
-        mask = find_mask(observation, info) if self._mask_size else None
-        masks = np.ones((1, self._mask_size), bool) if mask is None else flat_mask(spec, mask)[None]
+        mask = find_mask(observation, info) if action_mask is None else action_mask
+        masks = np.ones((1, self._mask_size), bool)
+        if mask is not None and self._mask_size:
+            masks[0] = flat_mask(spec, mask)
         for problem in self._check.problems(columns, rewards, masks, np.ones(1, bool)).values():
             raise BadData(problem)
         inputs = columns | self._players.connect(_ONLY_SLOT, columns, rewards)

@@ -5,24 +5,30 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
 
 from asyncrl.config.imports import build
-from asyncrl.envs.spaces import EnvSpec
+from asyncrl.envs.spaces import EnvSpec, ImageLeaf, Space
 from asyncrl.episodes.chunks import Chunks, Columns
 from asyncrl.errors import ConfigError
+from asyncrl.events import Event
 from asyncrl.policies import from_env
 from asyncrl.policies.connectors import REWARD, Connector, Pipeline
 from asyncrl.policies.distributions import ActionDistribution
-from asyncrl.policies.layers import Tensors, copy_out, initialize, to_arrays, to_tensors
+from asyncrl.policies.encoders import cnns, describe_encoder
+from asyncrl.policies.layers import Tensors, check_room_to_train, copy_out, initialize, to_arrays, to_tensors
 from asyncrl.policies.memory import STATE
 from asyncrl.policies.networks import build_network
+from asyncrl.policies.normalizer import Normalize, Statistics
 from asyncrl.policies.own_modules import own_modules
 from asyncrl.policies.player import Player, blank_samples
 from asyncrl.policies.to_env import fitters
 from asyncrl.policies.weights import SOLO, Design, Lineup, Weights
 
 _LARGE_PARAMETERS = 500_000
+_BOOKKEEPING_BYTES = 20
+_FORMAT_1_VARIANCE_FLOOR = 1e-8
 
 
 class Policy(nn.Module):
@@ -40,11 +46,15 @@ class Policy(nn.Module):
         """With no `seed`, it holds no weights until `load` gives it some."""
         super().__init__()
         self.spec, self.design = spec, (design := design.resolved(spec))
-        self.from_env = Pipeline(_from_env(design))
-        self.inputs = self.from_env.bind(spec.observation, spec.action)
+        connectors = _from_env(design)
+        self._final_normalizers = [last for last in connectors[-1:] if isinstance(last, Normalize)]
+        """One or none. As an attribute of its own, it would be saved twice."""
+        self.from_env = Pipeline(connectors, defers_last=bool(self._final_normalizers))
+        self.inputs = self.from_env.bind(_with_scales_to_measure(spec, design, connectors), spec.action)
         """The space that the network sees."""
         self.distribution = ActionDistribution(spec.action, design)
         self.network = build_network(self.inputs, design, self.distribution.size, seed or 0)
+        self._cnns = cnns(self.network)
         own = (
             build("connectors.policy_to_env", part, Connector).own_copy()
             for part in design.connectors.policy_to_env
@@ -57,6 +67,7 @@ class Policy(nn.Module):
         self._randomness = 0.0
         self.requires_grad_(False).eval()
         if seed is not None:
+            check_room_to_train(self.parameter_count)
             initialize(self, torch.Generator().manual_seed(seed))
 
     @classmethod
@@ -73,14 +84,23 @@ class Policy(nn.Module):
         policy.version = version
         return policy
 
-    def act(self, observation: Any, info: Any = None, *, reward: float = 0.0, greedy: bool = True) -> Any:
+    def act(
+        self,
+        observation: Any,
+        info: Any = None,
+        *,
+        action_mask: Any = None,
+        reward: float = 0.0,
+        greedy: bool = True,
+    ) -> Any:
         """The action for one observation, ready for `env.step`.
 
-        Pass `info` if the env puts its action mask there, and `reward` if the policy has the
-        previous_reward connector. Raises `ValueError` if the observation does not fit the env's space, or
-        the mask allows nothing. A policy with memory needs `reset` between episodes.
+        Pass `info` if the env puts its action mask there, `action_mask=env.action_masks()` if it has that
+        method, and `reward` if the policy has the previous_reward connector. Raises `ValueError` if the
+        observation does not fit the env's space, or the mask allows nothing. A policy with memory needs
+        `reset` between episodes.
         """
-        return self._player.act(observation, info, reward=reward, greedy=greedy)
+        return self._player.act(observation, info, action_mask=action_mask, reward=reward, greedy=greedy)
 
     def reset(self) -> None:
         """Make `act` forget the episode so far."""
@@ -102,6 +122,34 @@ class Policy(nn.Module):
     def is_large(self) -> bool:
         """Whether its cost is arithmetic rather than overhead, so that a GPU or more threads would help."""
         return self.inputs.has_images or self.parameter_count >= _LARGE_PARAMETERS
+
+    @property
+    def step_bytes(self) -> int:
+        """About what one step takes in a batch: its observation, and what connectors add to that."""
+        raw = {(leaf.name, leaf.shape) for leaf in self.spec.observation.leaves}
+        added = [leaf for leaf in self.inputs.leaves if (leaf.name, leaf.shape) not in raw]
+        leaves = *self.spec.observation.leaves, *added, *self.spec.action.leaves, *self.spec.action.leaves
+        return sum(leaf.nbytes for leaf in leaves) + self.spec.mask_size + _BOOKKEEPING_BYTES
+
+    def encoders(self) -> dict[str, str]:
+        """In words, how each input reaches the network."""
+        normalized = {name for c in self.from_env.steps if isinstance(c, Normalize) for name in c.reads or ()}
+        is_own = bool(own_modules(self.network))
+        return {
+            leaf.name: "normalised, " * (leaf.name in normalized)
+            + ("your own module" if is_own else describe_encoder(leaf, self.design))
+            for leaf in self.inputs.leaves
+        }
+
+    def normalized(self, inputs: Tensors) -> Tensors:
+        """Recorded inputs, with a final normaliser applied."""
+        for normalizer in self._final_normalizers:
+            inputs = inputs | normalizer.forward(inputs)
+        return inputs
+
+    def statistics(self) -> Statistics:
+        """Those of a final normaliser, as they stand. They are empty if there are none yet."""
+        return self._final_normalizers[0].statistics() if self._final_normalizers else {}
 
     def initial_memory(self) -> Tensors:
         """What is carried from step to step, as it is at an episode's start, without the batch axis."""
@@ -144,12 +192,13 @@ class Policy(nn.Module):
         self.randomness.fill_(randomness)
         self._randomness = randomness
 
-    def learn(self, chunks: Chunks) -> None:
-        """Update all that is learned from experience without gradients."""
-        # From the observations that were acted on: one that lies on a chunk boundary counts once.
-        self.from_env.learn(chunks.observations, chunks.inputs, chunks.step_rows)
+    def learn(self, chunks: Chunks) -> list[Event]:
+        """Update all that is learned from experience without gradients. Return what to report."""
         if not chunks.masks.all():
             self.has_seen_masks.fill_(True)
+        for cnn in self._cnns:
+            cnn.measure(chunks.observations | chunks.inputs)
+        return self.from_env.learn(chunks)
 
     def snapshot(self) -> Weights:
         return Weights(self.spec, self.design, copy_out(self.state_dict()))
@@ -168,6 +217,20 @@ def _from_env(design: Design) -> list[Connector]:
     connectors = [
         build("connectors.env_to_policy", part, Connector, from_env.BUILT_IN).own_copy() for part in parts
     ]
-    if design.model.normalize_observations and not any(isinstance(c, from_env.Normalize) for c in connectors):
-        connectors.append(from_env.Normalize())
+    if design.model.normalize_observations and not any(isinstance(c, Normalize) for c in connectors):
+        connectors.append(Normalize())
+    for connector in connectors:
+        if isinstance(connector, Normalize) and not design.measures_scales:
+            connector.variance_floor = _FORMAT_1_VARIANCE_FLOOR
     return connectors
+
+
+def _with_scales_to_measure(spec: EnvSpec, design: Design, connectors: list[Connector]) -> Space:
+    """A declared bound says little of where the values lie. So only bytes go unnormalised into our CNN."""
+    space, model = spec.observation, design.model
+    is_own = model.encoder is not None or model.network is not None
+    if design.measures_scales and not is_own and any(isinstance(c, Normalize) for c in connectors):
+        for leaf in space.leaves:
+            if isinstance(leaf, ImageLeaf) and leaf.nbytes > leaf.size:
+                space = space.with_leaf(replace(leaf, peak=None))
+    return space

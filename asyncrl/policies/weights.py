@@ -22,6 +22,9 @@ class Design(Struct, frozen=True):
     model: Model = field(default_factory=Model)
     connectors: Connectors = field(default_factory=Connectors)
     head: Head = "stochastic"
+    measures_scales: bool = True
+    """False for a run that began in checkpoint format 1. Its images are divided by their declared bound, its
+    variances have a floor, and it learns rewards in the env's own units."""
 
     @classmethod
     def of(cls, config: Config) -> Self:

@@ -13,9 +13,8 @@ from typing import Any
 import anyio
 
 from asyncrl.actors.thread import run_in_thread
-from asyncrl.errors import ConfigError
+from asyncrl.errors import ConfigError, RunnerLost
 from asyncrl.remote import outpost
-from asyncrl.remote.messages import RunnerLost
 
 _ORPHANS_S = 4.0
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, ExitStack
+from functools import cache
 
 import anyio
 import cloudpickle
@@ -35,16 +36,12 @@ class Dispatcher:
     """
 
     def __init__(self, config: Config, launcher: Launcher, device: torch.device, open_link: OpenLink) -> None:
-        batch_steps, runners = config.algorithm.batch_steps, config.runners.num_env_runners
-        self._grant_steps = next(
-            n for n in range(max(1, batch_steps // runners), 0, -1) if batch_steps % n == 0
-        )
         self._faults, self._open_link, self._relays = config.faults, open_link, list[Relay]()
         self._is_inline, self._launcher = launcher.mode == "inline", launcher
         self._device = (
             str(device) if config.runners.placement == "process" or device.type == "cpu" else "auto"
         )
-        self._most_open = (config.algorithm.max_policy_lag + 1) * batch_steps / runners
+        self._runners, self._max_lag = config.runners.num_env_runners, config.algorithm.max_policy_lag
         # The envs travel by themselves, and the settings of a user's algorithm may not be importable there.
         algorithm = config.algorithm if type(config.algorithm) in ALGORITHMS.values() else PPO()
         evaluation = replace(config.evaluation, env=None, env_config={})
@@ -53,9 +50,7 @@ class Dispatcher:
 
     async def work(self, roster: Roster, ports: Ports) -> None:
         """One life of a runner. It runs until it is cancelled, or fails."""
-        start = Start(
-            self._config, self._env, roster, self._device, str(self._launcher.logs), self._grant_steps
-        )
+        start = Start(self._config, self._env, roster, self._device, str(self._launcher.logs))
         try:
             message = cloudpickle.dumps(start)
         except Exception as error:
@@ -67,7 +62,7 @@ class Dispatcher:
             with anyio.move_on_after(self._faults.start_timeout_s):
                 await link.send(message)
             with ports.pacer.account(asyncio.Event()) as account, ExitStack() as joined, unwrapped_errors():
-                relay = Relay(link, roster, ports, account, self._grant_steps)
+                relay = Relay(link, roster, ports, account)
                 try:
                     async with anyio.create_task_group() as group:
                         group.start_soon(relay.send_orders, self._deal)
@@ -93,10 +88,15 @@ class Dispatcher:
                 )
 
     def _deal(self, ports: Ports) -> None:
-        while self._relays and ports.lineup.value is not None and ports.pacer.allowance >= self._grant_steps:
-            working = [
-                relay for relay in self._relays if relay.healthy and relay.outstanding < self._most_open
-            ]
+        grant_steps = _grant_steps(ports.pacer.batch_steps, self._runners)
+        most_open = (self._max_lag + 1) * ports.pacer.batch_steps / self._runners
+        while self._relays and ports.lineup.value is not None and ports.pacer.allowance >= grant_steps:
+            working = [relay for relay in self._relays if relay.healthy and relay.outstanding < most_open]
             if not working:
                 return
-            min(working, key=lambda relay: relay.outstanding).grant()
+            min(working, key=lambda relay: relay.outstanding).grant(grant_steps)
+
+
+@cache
+def _grant_steps(batch_steps: int, runners: int) -> int:
+    return next(n for n in range(max(1, batch_steps // runners), 0, -1) if batch_steps % n == 0)

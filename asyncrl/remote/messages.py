@@ -6,17 +6,15 @@ from msgspec import Struct
 
 from asyncrl.config import Config
 from asyncrl.envs.errands import Errand
+from asyncrl.envs.messages import Traits
 from asyncrl.envs.roster import Roster
 from asyncrl.envs.spaces import EnvSpec
+from asyncrl.episodes.episode import End
 from asyncrl.episodes.score import Score
 from asyncrl.events import Event
 from asyncrl.live import SlotStatus
 from asyncrl.policies.weights import Lineup
 from asyncrl.runners.collector import Delivery
-
-
-class RunnerLost(Exception):
-    """The other end has died or gone silent. The supervisor starts another."""
 
 
 class Link(Protocol):
@@ -36,7 +34,6 @@ class Start(Struct):
     roster: Roster
     device: str
     logs: str
-    grant_steps: int
 
 
 class Orders(Struct):
@@ -47,6 +44,8 @@ class Orders(Struct):
     kept: list[str] = []
     """The policies whose weights are as before."""
     grants: int = 0
+    grant_steps: int = 0
+    """The steps that each allows. That never changes, but is not known until an env has been built."""
     held: bool = False
     setup: dict[str, Errand] | None = None
     errands: dict[int, Errand] = {}
@@ -58,11 +57,12 @@ class Report(Struct):
 
     spec: EnvSpec | None = None
     """Sent once, when the first env is built."""
+    traits: Traits | None = None
     delivery: Delivery | None = None
-    """The steps of one grant."""
+    """Some or all of the steps of one grant."""
     events: list[Event] = []
-    scores: list[Score] = []
-    interrupted: int = 0
+    episodes: list[tuple[Score, End | None]] = []
+    """Those that have ended, with the end of each that a fault interrupted."""
     answers: dict[int, list[Any] | Exception] = {}
     error: Exception | None = None
     steps_held: int = 0

@@ -5,7 +5,7 @@ import pickle
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
 from traceback import format_exception
 
@@ -25,17 +25,18 @@ from asyncrl.callbacks import Hooks
 from asyncrl.envs.errands import Errand
 from asyncrl.envs.hosts.launcher import Launcher
 from asyncrl.envs.hosts.shipping import unpack
-from asyncrl.episodes.chunks import Array
+from asyncrl.episodes.episode import End
 from asyncrl.episodes.score import Score
-from asyncrl.errors import AsyncRLError, ConfigError
+from asyncrl.errors import AsyncRLError, ConfigError, RunnerLost
 from asyncrl.events import EnvEvent, Event
-from asyncrl.remote.messages import Link, Orders, Report, RunnerLost, Start
+from asyncrl.remote.messages import Link, Orders, Report, Start
 from asyncrl.runners.collector import Delivery
 from asyncrl.runners.feeding import Ports, Station, work
 from asyncrl.runners.pacing import Pacer
 
 _REPORT_S = 0.1
 _SLOTS_S = 0.4
+_WAITING_BYTES = 16 << 20
 
 
 async def serve(link: Link) -> None:
@@ -56,32 +57,32 @@ class _Outpost:
         self._link, self._start, self._sending = link, start, asyncio.Lock()
         self._report, self._slots_due = Report(), 0.0
         self._station: Station | None = None
-        pacer = Pacer(
-            start.grant_steps, max_lag=-1, total_batches=None
-        )  # each grant moves it on by one batch
-        queue: Channel[Delivery] = Channel(steps=start.grant_steps, size=start.config.runners.queue_mb * 1e6)
+        pacer = Pacer()
+        queue: Channel[Delivery] = Channel(steps=float("inf"), size=_WAITING_BYTES)
         hooks = Hooks(start.config.callbacks)
         self._ports = Ports(Latest(), pacer, queue, Gate(), self, hooks, self._emit, self._join, Stopwatch())
-        self._delivered = 0
+        self._sent = 0
 
     async def run(self) -> None:
         try:
             with unwrapped_errors():
                 await self._work()
         except Exception as error:
-            is_ours = isinstance(error, AsyncRLError)
+            is_ours = isinstance(error, AsyncRLError) or type(error) is OSError
             self._report.error = error if is_ours else RuntimeError("".join(format_exception(error)).rstrip())
         await self._send()
 
     def finished(self, slot: int, score: Score) -> None:
-        self._report.scores.append(score)
+        self._report.episodes.append((score, None))
 
-    def interrupted(self, slots: Array) -> None:
-        self._report.interrupted += len(slots)
+    def interrupted(self, slot: int, score: Score, end: End) -> None:
+        self._report.episodes.append((score, end))
 
     async def _work(self) -> None:
         start = self._start
-        launcher = Launcher(unpack(start.env), start.config.runners.env_mode)
+        with chdir(Path.cwd()):  # importing the env may change it
+            source = unpack(start.env)
+        launcher = Launcher(source, start.config.runners.env_mode)
         with single_threaded(), tempfile.TemporaryDirectory(prefix="asyncrl-") as elsewhere:
             logs = Path(
                 start.logs if Path(start.logs).parent.is_dir() else elsewhere
@@ -99,7 +100,9 @@ class _Outpost:
             if (lineup := orders.lineup) is not None:
                 kept = {name: ports.lineup.value.weights[name] for name in orders.kept if ports.lineup.value}
                 ports.lineup.publish(replace(lineup, weights=kept | lineup.weights))
-            for _ in range(orders.grants):
+            if orders.grants and not ports.pacer.has_started:
+                ports.pacer.start(orders.grant_steps, max_lag=-1, total_batches=None)
+            for _ in range(orders.grants):  # each moves the pacer on by one batch
                 ports.pacer.advance()
             (ports.gate.hold if orders.held else ports.gate.release)("trainer")
             if orders.setup is not None:
@@ -117,13 +120,8 @@ class _Outpost:
         await self._send()
 
     async def _deliver(self) -> None:
-        """A grant's steps go in one piece, so that the trainer's batches stay whole if this runner dies."""
         while True:
-            whole = Delivery(0, [])
-            while whole.env_steps < self._start.grant_steps:
-                part = await self._ports.queue.receive()
-                whole = Delivery(whole.env_steps + part.env_steps, whole.messages + part.messages)
-            await self._send(whole)
+            await self._send(await self._ports.queue.receive())
 
     async def _report_regularly(self) -> None:
         while True:
@@ -133,8 +131,9 @@ class _Outpost:
     async def _send(self, delivery: Delivery | None = None) -> None:
         async with self._sending:
             report, self._report, ports, station = self._report, Report(), self._ports, self._station
-            self._delivered += delivery.env_steps if delivery else 0
-            report.delivery, report.steps_held = delivery, max(0, ports.pacer.env_steps - self._delivered)
+            self._sent += delivery.env_steps if delivery else 0
+            in_whole_grants = self._sent - self._sent % ports.pacer.batch_steps
+            report.delivery, report.steps_held = delivery, max(0, ports.pacer.env_steps - in_whole_grants)
             report.acting_s, report.logged = ports.busy.seconds, ports.hooks.logged
             if report.error or any(isinstance(event, EnvEvent) for event in report.events):
                 report.restarts = [identity.restarts for identity in self._start.roster.identities]
@@ -150,7 +149,7 @@ class _Outpost:
 
     @contextmanager
     def _join(self, station: Station) -> Iterator[None]:
-        self._station, self._report.spec = station, station.spec
+        self._station, self._report.spec, self._report.traits = station, station.spec, station.traits
         try:
             yield
         finally:

@@ -15,8 +15,9 @@ import uvloop
 
 from asyncrl.actors.thread import run_in_thread
 from asyncrl.envs.hosts.process import Template
+from asyncrl.errors import RunnerLost
 from asyncrl.remote import outpost
-from asyncrl.remote.messages import RunnerLost
+from asyncrl.streams import forgive_lost_output
 
 # Not `-m`, and not multiprocessing: the user's script is never run again, so it needs no main guard.
 _START = "import sys; sys.path[:] = sys.argv[3:]; from asyncrl.remote.processes import main; main()"
@@ -96,7 +97,9 @@ def main() -> None:
         with suppress(ConnectionError):
             await link.writer.wait_closed()
 
-    signal.signal(signal.SIGTERM, lambda *_: None)  # a scheduler sends it to all, and the trainer stops first
+    for number in (signal.SIGTERM, signal.SIGHUP):  # a scheduler sends it to all, and the trainer stops first
+        signal.signal(number, lambda *_: None)
+    forgive_lost_output()
     os.set_inheritable(int(sys.argv[2]), False)
     Template.held_open = (int(sys.argv[2]),)
     uvloop.run(serve())

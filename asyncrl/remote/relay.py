@@ -9,16 +9,17 @@ from typing import Any
 
 import anyio
 import cloudpickle
-import numpy as np
 from msgspec.structs import replace
 
 from asyncrl.actors.channel import Channel
 from asyncrl.envs.errands import Errand
+from asyncrl.envs.messages import Traits
 from asyncrl.envs.roster import Roster
 from asyncrl.envs.spaces import EnvSpec
+from asyncrl.errors import RunnerLost
 from asyncrl.live import SlotStatus
 from asyncrl.policies.weights import Lineup
-from asyncrl.remote.messages import Link, Orders, Report, RunnerLost
+from asyncrl.remote.messages import Link, Orders, Report
 from asyncrl.runners.collector import Delivery
 from asyncrl.runners.feeding import Ports
 from asyncrl.runners.pacing import Account
@@ -28,12 +29,15 @@ class Relay:
     """Stands in for a remote runner's pool."""
 
     spec: EnvSpec
+    traits: Traits
 
-    def __init__(self, link: Link, roster: Roster, ports: Ports, account: Account, grant_steps: int) -> None:
+    def __init__(self, link: Link, roster: Roster, ports: Ports, account: Account) -> None:
         self.outstanding = 0
         """The steps that have been granted and not yet queued."""
         self._link, self._roster, self._ports, self._account = link, roster, ports, account
-        self._grant_steps, self._orders, self._last = grant_steps, Orders(), Report()
+        self._grant_steps, self._orders, self._last = 0, Orders(), Report()
+        self._arriving = Delivery(0, [])
+        """A grant's steps are passed on in one piece, so that batches stay whole if the runner dies."""
         self._arrived: Channel[Delivery] = Channel(steps=float("inf"))  # the grants bound it
         self._arrived_steps, self._slots = 0, list[SlotStatus]()
         self._answers: dict[int, asyncio.Future[list[Any]]] = {}
@@ -60,9 +64,10 @@ class Relay:
         self._account.wake.set()
         return await asyncio.shield(self._answers[number])
 
-    def grant(self) -> None:
+    def grant(self, steps: int) -> None:
         self._orders.grants += 1
-        self.outstanding += self._grant_steps
+        self._orders.grant_steps = self._grant_steps = steps
+        self.outstanding += steps
         self._update_account()
         self._account.wake.set()
 
@@ -100,6 +105,7 @@ class Relay:
             self.outstanding -= delivery.env_steps
             self._arrived_steps -= delivery.env_steps
             self._update_account(sent=delivery.env_steps)
+            del delivery  # or it would be held until the next one comes
 
     async def receive(self, patience_s: float) -> Report:
         with anyio.move_on_after(patience_s):
@@ -122,8 +128,8 @@ class Relay:
 
     async def _take_in(self, report: Report) -> None:
         ports = self._ports
-        if report.spec is not None:
-            self.spec = report.spec
+        if report.spec is not None and report.traits is not None:
+            self.spec, self.traits = report.spec, report.traits
         self._slots = report.slots or self._slots
         ports.busy.add(report.acting_s - self._last.acting_s)
         ports.hooks.logged_elsewhere |= report.logged
@@ -132,13 +138,19 @@ class Relay:
         for event in report.events:
             ports.emit(event)
         if report.delivery is not None:
-            self._arrived_steps += report.delivery.env_steps
-            await self._arrived.send(report.delivery, steps=report.delivery.env_steps)
+            self._arriving.env_steps += report.delivery.env_steps
+            self._arriving.messages += report.delivery.messages
+            if self._arriving.env_steps >= self._grant_steps:
+                whole, self._arriving = self._arriving, Delivery(0, [])
+                self._arrived_steps += whole.env_steps
+                await self._arrived.send(whole, steps=whole.env_steps)
         self._last = replace(report, delivery=None)
         self._update_account()
-        for score in report.scores:
-            ports.score.finished(0, score)
-        ports.score.interrupted(np.arange(report.interrupted))
+        for score, interruption in report.episodes:
+            if interruption is None:
+                ports.score.finished(0, score)
+            else:
+                ports.score.interrupted(0, score, interruption)
         for number, answer in report.answers.items():
             future = self._answers.pop(number)
             if isinstance(answer, Exception):

@@ -43,6 +43,12 @@ class _Game:
     """Of the lives that are over, by policy."""
     opponents_return: float = 0.0
 
+    def count(self, seat: _Seat, total: float) -> None:
+        if self.cast.side is None or seat.agent in self.cast.side:
+            self.returns[seat.bench.lane.name] = self.returns.get(seat.bench.lane.name, 0.0) + total
+        else:
+            self.opponents_return += total
+
 
 class Agents:
     """Slots, steps and episodes are the env's. Below them, each life of an agent is a trajectory."""
@@ -95,8 +101,11 @@ class Agents:
                 letters.append(Move(seat.life, seat.agent, key, action))
         return {MOVES: moves}
 
-    def complete(self, slot: int, score: Score) -> None:
-        game = self._games.pop(slot)
+    def complete(self, slot: int, score: Score, penalty: float | None) -> None:
+        game = self._games.pop(slot) if penalty is None else self._games[slot]
+        for seat in game.seats.values():
+            game.count(seat, seat.total + (penalty or 0))
+            score.episode_return += penalty or 0
         score.metrics |= {f"return/{name}": total for name, total in game.returns.items()}
         if game.cast.side is not None:
             theirs = game.opponents_return
@@ -166,10 +175,7 @@ class Agents:
         for game, seat in left:
             del game.seats[seat.life]
             seat.bench.vacate(seat.index)
-            if game.cast.side is None or seat.agent in game.cast.side:
-                game.returns[seat.bench.lane.name] = game.returns.get(seat.bench.lane.name, 0.0) + seat.total
-            else:
-                game.opponents_return += seat.total
+            game.count(seat, seat.total)
 
     def _seat(self, game: _Game, turn: Turn, kind: Kind) -> _Seat:
         name = self._casting.policy_for(game.cast, turn.agent, kind.spec)

@@ -1,12 +1,12 @@
 """Putting a runner together for an env of whichever kind."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from itertools import count
 
+import anyio
 import numpy as np
 import torch
-from msgspec.structs import replace
 
 from asyncrl.actors.thread import WorkerThread
 from asyncrl.callbacks import Hooks
@@ -27,11 +27,13 @@ from asyncrl.runners.runner import Runner
 from asyncrl.runners.transcripts import Transcripts
 from asyncrl.seeding import Stream, derive_seed
 
+_LAST_CALLBACKS_S = 1.0
 
-@contextmanager
-def assemble(
+
+@asynccontextmanager
+async def assemble(
     config: Config, roster: Roster, pool: EnvPool, lineup: Lineup, device: torch.device, hooks: Hooks
-) -> Iterator[Runner]:
+) -> AsyncIterator[Runner]:
     """Raises `ConfigError` if the policies were made for other spaces than the pool's."""
     random, recorders = np.random.default_rng(roster.seed_for(Stream.ACTING)), count()
     greedy = pool.in_evaluation and config.evaluation.greedy
@@ -43,7 +45,7 @@ def assemble(
         # The ids of one recorder count up from a random start, so they differ from all others.
         first_id = derive_seed(roster.seed_for(Stream.EPISODE_IDS), next(recorders)) << 32
         transcripts = Transcripts(spec, in_evaluation=pool.in_evaluation) if hooks.watch_episodes else None
-        return Recorder(spec.action, slots, first_id, roster[0].env_index, transcripts)
+        return Recorder(spec.action, slots, first_id, pool.first_slot, transcripts)
 
     def new_lane(name: str, weights: Weights, version: int, slots: int) -> Lane:
         draws = not greedy or (casting is not None and casting.is_random(name))
@@ -54,10 +56,15 @@ def assemble(
         stage = Stage(device, thread)
         collector: Collector
         if casting is None:
-            collector = new_lane(SOLO, _solo(lineup, pool.spec), lineup.version, pool.size)
+            collector = new_lane(SOLO, _solo(lineup, pool), lineup.version, pool.size)
         else:
             collector = Agents(pool, new_recorder(pool.spec, pool.size), casting, lineup, new_lane)
-        yield runner_class(config)(config, pool, collector, lineup, hooks)
+        runner = runner_class(config)(config, pool, collector, lineup, hooks)
+        try:
+            yield runner
+        finally:
+            with anyio.move_on_after(_LAST_CALLBACKS_S, shield=True):
+                await runner.close()
 
 
 def runner_class(config: Config) -> type[Runner]:
@@ -74,11 +81,11 @@ def check_solo(config: Config) -> None:
         )
 
 
-def _solo(lineup: Lineup, spec: EnvSpec) -> Weights:
+def _solo(lineup: Lineup, pool: EnvPool) -> Weights:
     if SOLO not in lineup.weights or lineup.roles:
         raise ConfigError(
             "the env has one agent, and the policies are a multi-agent run's: pick one by its name"
         )
-    if difference := replace(lineup.weights[SOLO].spec, width=spec.width).difference(spec):
+    if difference := pool.traits.mismatch(pool.spec, lineup.weights[SOLO].spec):
         raise ConfigError(f"the env does not suit the policy: {difference}")
     return lineup.weights[SOLO]

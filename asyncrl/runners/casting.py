@@ -1,6 +1,5 @@
 """Which policy plays which agent."""
 
-import inspect
 import re
 import zlib
 from collections.abc import Mapping
@@ -10,7 +9,7 @@ from typing import Any
 import msgspec
 
 from asyncrl.config import Config
-from asyncrl.config.imports import load
+from asyncrl.config.imports import load, signature_of
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.errors import ConfigError
 from asyncrl.policies.policy import Policy
@@ -148,7 +147,7 @@ def only_fit(candidates: Mapping[str, Weights], spec: EnvSpec, source: str) -> W
 
 def _takes_two(function: Any) -> bool:
     try:
-        inspect.signature(function).bind(None, None)
+        signature_of(function).bind(None, None)
     except (TypeError, ValueError):
         return False
     return True

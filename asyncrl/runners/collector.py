@@ -53,8 +53,11 @@ class Collector(Protocol):
     async def decide(self, slots: Array) -> Columns:
         """The actions to send."""
 
-    def complete(self, slot: int, score: Score) -> None:
-        """Add what only the collector knows to the score of an episode that has just finished."""
+    def complete(self, slot: int, score: Score, penalty: float | None) -> None:
+        """Add what only the collector knows to an episode's score.
+
+        One that a fault has interrupted has a `penalty` for each who still plays, and is yet to be ended.
+        """
 
     def end(self, slots: Array, end: End, *, drop: bool = False) -> None:
         """End these slots' episodes where they stand. `drop` discards their steps that are still held."""

@@ -16,6 +16,7 @@ from asyncrl.callbacks import Hooks
 from asyncrl.config import Config
 from asyncrl.envs.errands import Errand
 from asyncrl.envs.hosts.launcher import Launcher
+from asyncrl.envs.messages import Traits
 from asyncrl.envs.pool import open_pool
 from asyncrl.envs.roster import Roster
 from asyncrl.envs.spaces import EnvSpec
@@ -33,6 +34,9 @@ class Station(Protocol):
 
     @property
     def spec(self) -> EnvSpec: ...
+
+    @property
+    def traits(self) -> Traits: ...
 
     @property
     def healthy(self) -> int: ...
@@ -67,15 +71,16 @@ async def work(
 ) -> None:
     """One life of a runner. It runs until it is cancelled, or fails."""
     async with open_pool(config, roster, launcher, ports.emit) as pool:
-        with (
-            ports.join(pool),
-            assemble(config, roster, pool, await ports.lineup.get(), device, ports.hooks) as runner,
-        ):
-            runner.score = ports.score
-            try:
-                await _feed(runner, ports)
-            finally:
-                ports.busy.set(False)
+        pool.allow_interruptions()
+        with ports.join(pool):
+            async with assemble(
+                config, roster, pool, await ports.lineup.get(), device, ports.hooks
+            ) as runner:
+                runner.score = ports.score
+                try:
+                    await _feed(runner, ports)
+                finally:
+                    ports.busy.set(False)
 
 
 async def _feed(runner: Runner, ports: Ports) -> None:

@@ -38,8 +38,8 @@ class Lane:
             self.recorder.transcripts.acted(slots, decisions.actions)
         return decisions.actions
 
-    def complete(self, slot: int, score: Score) -> None:
-        pass
+    def complete(self, slot: int, score: Score, penalty: float | None) -> None:
+        score.episode_return += penalty or 0
 
     def end(self, slots: Array, end: End, *, drop: bool = False) -> None:
         self.recorder.end(slots, end, drop=drop)

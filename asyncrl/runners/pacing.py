@@ -26,15 +26,21 @@ class Pacer:
     leaves a batch of room, and an env that is stuck in its step holds nobody up.
     """
 
-    def __init__(self, batch_steps: int, max_lag: int, total_batches: int | None) -> None:
+    def __init__(self) -> None:
+        """It allows nothing until `start`."""
         self.sending = asyncio.Lock()
         """Held while sending, so that each batch is whole on the queue before the next begins."""
         self.held_back = Stopwatch()
-        self._batch_steps = batch_steps
-        self._limit = (max_lag + 1) * batch_steps
-        self._total: float = float("inf") if total_batches is None else total_batches * batch_steps
+        self.has_started = False
+        self.batch_steps, self._limit, self._total = 1, 0, float("inf")
         self._accounts: deque[Account] = deque()
         self._sent = self._held = self._in_flight = self._most_recorded = 0
+
+    def start(self, batch_steps: int, max_lag: int, total_batches: int | None) -> None:
+        self.has_started, self.batch_steps, self._limit = True, batch_steps, (max_lag + 1) * batch_steps
+        if total_batches is not None:
+            self._total = total_batches * batch_steps
+        self._wake()
 
     @property
     def env_steps(self) -> int:
@@ -50,7 +56,7 @@ class Pacer:
     @property
     def due(self) -> int:
         """The steps still to be sent of a batch that is fully recorded, or else 0."""
-        missing = self._batch_steps - self._sent % self._batch_steps
+        missing = self.batch_steps - self._sent % self.batch_steps
         return missing if self._held >= missing and self._sent < self._total else 0
 
     @contextmanager
@@ -82,7 +88,7 @@ class Pacer:
 
     def advance(self) -> None:
         """The learner has published the next version."""
-        self._limit += self._batch_steps
+        self._limit += self.batch_steps
         self._accounts.rotate()  # the first to wake may take the whole allowance
         self.held_back.set(not self.allowance)
         self._wake()

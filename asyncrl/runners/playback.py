@@ -9,8 +9,8 @@ import numpy as np
 
 from asyncrl.actors.thread import WorkerThread
 from asyncrl.config import ReplaySettings
-from asyncrl.envs.checks import MASK_KEY, ValueCheck, flat_mask
-from asyncrl.envs.spaces import ChoiceLeaf, EnvSpec, Space
+from asyncrl.envs.checks import ValueCheck, flat_mask
+from asyncrl.envs.spaces import MASK_KEY, ChoiceLeaf, EnvSpec, Space
 from asyncrl.episodes.chunks import MASKS, Array, Chunks, Columns, concatenate, take
 from asyncrl.episodes.episode import OPEN, Episode
 from asyncrl.episodes.recording import read_columns
@@ -34,7 +34,7 @@ def check_recording(settings: ReplaySettings, spec: EnvSpec) -> None:
 async def play_back(settings: ReplaySettings, first_episode_id: int, ports: Ports) -> None:
     """Runs until it is cancelled. Raises `ConfigError` if the recording does not fit the policy's spaces."""
     wake, lineup = asyncio.Event(), await ports.lineup.get()
-    reader = _Reader(settings, lineup, first_episode_id)
+    reader = _Reader(settings, ports.pacer.batch_steps, lineup, first_episode_id)
     with WorkerThread("playback") as thread, ports.pacer.account(wake) as account:
         while True:
             while not ports.pacer.allowance:
@@ -47,8 +47,10 @@ async def play_back(settings: ReplaySettings, first_episode_id: int, ports: Port
 
 
 class _Reader:
-    def __init__(self, settings: ReplaySettings, lineup: Lineup, first_episode_id: int) -> None:
-        self._settings, self._ids = settings, count(first_episode_id)
+    def __init__(
+        self, settings: ReplaySettings, batch_steps: int, lineup: Lineup, first_episode_id: int
+    ) -> None:
+        self._settings, self._batch_steps, self._ids = settings, batch_steps, count(first_episode_id)
         self._policy = policy = Policy.restore(lineup.weights[SOLO])
         self._spec, self._players, self._fitters = (
             policy.spec,
@@ -61,7 +63,7 @@ class _Reader:
 
     def next_batch(self, lineup: Lineup) -> Delivery:
         self._policy.load(lineup.weights[SOLO])
-        parts, missing = [], self._settings.batch_steps
+        parts, missing = [], self._batch_steps
         while missing:
             if self._current is None or self._position == self._current.steps:
                 self._current, self._position = self._connected(next(self._episodes)), 0
@@ -69,7 +71,7 @@ class _Reader:
                 _cut(self._current, self._position, min(self._position + missing, self._current.steps))
             )
             self._position, missing = self._position + parts[-1].steps, missing - parts[-1].steps
-        return Harvest(self._settings.batch_steps, [(SOLO, self._spec, concatenate(parts))], []).encoded()
+        return Harvest(self._batch_steps, [(SOLO, self._spec, concatenate(parts))], []).encoded()
 
     def _connected(self, episode: Episode) -> Chunks:
         """As a runner would have recorded it with this policy."""

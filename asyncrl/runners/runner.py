@@ -27,8 +27,8 @@ class Scorekeeper(Protocol):
     def finished(self, slot: int, score: Score) -> None:
         """The episode in this slot came to its own end."""
 
-    def interrupted(self, slots: Array) -> None:
-        """A fault cut these slots' episodes short. Their returns would mislead, so they are only counted."""
+    def interrupted(self, slot: int, score: Score, end: End) -> None:
+        """A fault cut it short. `score` is what it had earned by then, with any penalty."""
 
 
 class Runner:
@@ -138,6 +138,17 @@ class Runner:
         for _ in self.take(self.recorder.steps):
             pass
 
+    async def close(self) -> None:
+        """Tell the callbacks that the episodes which are still open have been abandoned."""
+        if self._watcher:
+            await self._watcher.abandon_all()
+
+    def _score(self, slot: int, penalty: float | None = None) -> Score:
+        length, env_index = self.recorder.lengths.item(slot), self.recorder.first_env_index + slot
+        score = Score(self._returns.item(slot), length, self.pool.final_info(slot), env_index)
+        self.collector.complete(slot, score, penalty)
+        return score
+
     async def _record(self, results: Results) -> None:
         slots, is_step = results.slots, results.outcomes != STARTED
         self.collector.record(results)
@@ -149,9 +160,7 @@ class Runner:
         if self._watcher:
             await self._watcher.stepped(slots[is_step])
         for slot in ended.tolist():
-            length, env_index = self.recorder.lengths.item(slot), self.recorder.first_env_index + slot
-            score = Score(self._returns.item(slot), length, self.pool.final_info(slot), env_index)
-            self.collector.complete(slot, score)
+            score = self._score(slot)
             if self._watcher:
                 score.metrics |= await self._watcher.ended(slot)
             if self.score is not None:
@@ -165,20 +174,19 @@ class Runner:
             return
         self.states[slots] = IDLE
         for hook in ("on_env_created", "on_env_restarted")[: 1 + notice.after_fault]:
-            await self.hooks.fire(
-                hook, self.recorder.first_env_index + notice.slots.start // self.pool.spec.width
-            )
+            await self.hooks.fire(hook, self.pool.env_index(notice.slots.start))
 
     async def _interrupt(self, slots: Array, end: End, planned: bool) -> None:
         if not len(slots):
             return
-        if self.score is not None and not planned:
-            self.score.interrupted(slots)
         if self._watcher:  # an episode may be cut short before its first action, and is recorded all the same
             await self._watcher.announce(slots)
         # An abandoned episode did nothing wrong: it only shared a host with the env that did.
         treatment = "keep" if end is End.ABANDONED else self._faults.interrupted_episodes
         failed = (self.states[slots] == STEPPING) & (treatment == "terminate")
+        if self.score is not None and not planned:
+            for slot, is_failed in zip(slots.tolist(), failed.tolist(), strict=True):
+                self.score.interrupted(slot, self._score(slot, is_failed * self._faults.penalty), end)
         if failed.any():
             self.collector.terminate(slots[failed], self._faults.penalty)
             if self._watcher:

@@ -4,6 +4,8 @@ import numpy as np
 
 from asyncrl.episodes.chunks import Array, Columns
 
+_LARGE_BYTES = 128 << 20
+
 
 class Table:
     """Takes its columns' names, shapes and dtypes from the first rows that it is given."""
@@ -31,9 +33,11 @@ class Table:
 
     def keep(self, rows: Array) -> None:
         """Move these rows, which are in order, to the top. The last few may never have been written."""
-        for column in self.columns.values():
-            written = rows[rows < self._capacity]
-            column[: len(written)] = column.take(written, 0)
+        written = rows[rows < self._capacity]
+        for name, column in self.columns.items():
+            if column.nbytes > _LARGE_BYTES:  # a new one takes memory only as it fills
+                self.columns[name] = np.zeros(column.shape, column.dtype)
+            self.columns[name][: len(written)] = column.take(written, 0)
 
     def _grow(self, examples: Columns, capacity: int) -> None:
         grown = {name: np.zeros((capacity, *like.shape[1:]), like.dtype) for name, like in examples.items()}

@@ -2,6 +2,7 @@
 
 from asyncrl.callbacks import Hooks, custom_metrics
 from asyncrl.episodes.chunks import Array
+from asyncrl.episodes.episode import End
 from asyncrl.runners.transcripts import Transcripts
 
 
@@ -22,6 +23,12 @@ class Watcher:
         if self._hooks.wants("on_episode_step"):
             for slot in slots.tolist():
                 await self._hooks.fire("on_episode_step", self._transcripts[slot])
+
+    async def abandon_all(self) -> None:
+        for slot in sorted(self._announced):
+            for episode in (self._transcripts[slot], *self._transcripts[slot].trajectories):
+                episode.end = episode.end or End.ABANDONED
+            await self.ended(slot)
 
     async def ended(self, slot: int) -> dict[str, float]:
         """Return the episode's custom metrics. One that was never announced ends unseen."""

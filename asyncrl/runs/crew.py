@@ -1,5 +1,6 @@
 """The training runners, each under a supervisor."""
 
+import math
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -16,10 +17,11 @@ from asyncrl.actors.supervisor import supervise
 from asyncrl.actors.thread import run_in_thread
 from asyncrl.callbacks import Hooks
 from asyncrl.config import Config, ReplaySettings
+from asyncrl.envs.messages import Traits
 from asyncrl.envs.pool import open_pool
 from asyncrl.envs.roster import Roster
 from asyncrl.envs.spaces import EnvSpec
-from asyncrl.errors import AsyncRLError, ConfigError, EnvError
+from asyncrl.errors import ConfigError, EnvError, RunnerLost
 from asyncrl.events import Event, RunnerRestart, RunWarning
 from asyncrl.policies.weights import Lineup
 from asyncrl.remote import cluster
@@ -30,14 +32,15 @@ from asyncrl.runners.collector import Delivery
 from asyncrl.runners.feeding import Ports, Station, work
 from asyncrl.runners.pacing import Pacer
 from asyncrl.runners.playback import check_recording, play_back
-from asyncrl.runners.runner import Scorekeeper
 from asyncrl.runs.curriculum import Curriculum
 from asyncrl.runs.launchers import Launchers
+from asyncrl.runs.tally import Tally
 from asyncrl.seeding import Stream, derive_seed
 
 _ATTEMPTS = 3
 _REST_S = 1.0
 _POLL_S = 0.005
+_USUAL_QUEUE_BYTES = 64e6
 
 Life = Callable[[Roster, Ports], Awaitable[None]]
 
@@ -51,8 +54,7 @@ class Crew:
         launchers: Launchers,
         device: torch.device,
         seed: int,
-        batches: int | None,
-        score: Scorekeeper,
+        tally: Tally,
         hooks: Hooks,
         emit: Callable[[Event], None],
     ) -> None:
@@ -61,12 +63,9 @@ class Crew:
         self.lineup: Latest[Lineup] = Latest()
         """The runners wait for the first weights, and then pick up each new version."""
         self.gate = Gate()
-        max_lag = 0 if config.deterministic else config.algorithm.max_policy_lag
-        self.pacer = Pacer(config.algorithm.batch_steps, max_lag, batches)
-        lag_steps = (max_lag + 1) * config.algorithm.batch_steps
-        self.queue: Channel[Delivery] = Channel(
-            steps=config.runners.queue_steps or lag_steps, size=config.runners.queue_mb * 1e6
-        )
+        self.traits = Traits()
+        self.pacer = Pacer()
+        self.queue: Channel[Delivery] = Channel(steps=math.inf, size=config.runners.queue_mb * 1e6)
         self.stations: list[Station] = []
         """One for each healthy runner."""
         self.hooks = hooks
@@ -77,11 +76,10 @@ class Crew:
             seed,
             emit,
         )
-        rosters = Roster.split(config.runners.num_envs, config.runners.num_env_runners, seed)
-        if config.deterministic:  # separate tasks would interleave their steps by timing
-            rosters = [Roster.join(rosters)]
-        shared = self.lineup, self.pacer, self.queue, self.gate, score, hooks, emit, self._join
-        self._ports = {roster: Ports(*shared, Stopwatch()) for roster in rosters}
+        rosters = Roster.for_training(config, seed)
+        shared = self.lineup, self.pacer, self.queue, self.gate, tally, hooks, emit
+        self._order = tally.order
+        self._ports = {roster: Ports(*shared, partial(self._join, roster), Stopwatch()) for roster in rosters}
         self._at_work = len(rosters)
         self.curriculum = Curriculum(rosters, self.stations)
         runner_class(config)  # so that a bad one is refused before any env is built
@@ -93,6 +91,16 @@ class Crew:
     @property
     def acting_s(self) -> float:
         return fmean(ports.busy.seconds for ports in self._ports.values())
+
+    def start(self, lineup: Lineup, batch_steps: int, batches: int | None, step_bytes: int) -> None:
+        """Let the runners step. The size of a batch may depend on the env, so it comes only now."""
+        config = self._config
+        max_lag = 0 if config.deterministic else config.algorithm.max_policy_lag
+        # Large steps wait in the runners, who hold them anyway, so that they are not held twice.
+        usual_steps = min((max_lag + 1) * batch_steps, math.ceil(_USUAL_QUEUE_BYTES / max(1, step_bytes)))
+        self.queue.set_limits(steps=config.runners.queue_steps or usual_steps)
+        self.lineup.publish(lineup)
+        self.pacer.start(batch_steps, max_lag, batches)
 
     async def run(self) -> None:
         """Runs until it is cancelled. Raises once no runner can go on."""
@@ -127,9 +135,10 @@ class Crew:
                 partial(life, roster, self._ports[roster]),
                 progress=lambda: self._ports[roster].sent,
                 on_restart=on_restart,
-                fatal=AsyncRLError,
                 attempts=_ATTEMPTS,
             )
+        except RunnerLost as error:
+            raise RunnerLost(f"runner {worker_index} was lost {_ATTEMPTS} times in a row: {error}") from None
         except EnvError as error:
             self._at_work -= 1
             if not self._at_work or not self._config.faults.restart_envs:
@@ -149,9 +158,9 @@ class Crew:
     async def _play_back(self, settings: ReplaySettings) -> None:
         """One evaluation env is built first, since only an env knows its spaces."""
         config = self._config.for_evaluation()
-        roster = Roster.for_evaluation(1, self._config.runners.num_envs, self._seed)
+        roster = Roster.for_evaluation(1, self._config.runners, self._seed)
         async with open_pool(config, roster, self._launchers.evaluation, self._emit) as pool:
-            spec = pool.spec
+            spec, self.traits = pool.spec, pool.traits
         if spec.agents is not None:
             raise ConfigError("algorithm.recording needs an env with one agent")
         await run_in_thread(check_recording, settings, spec)
@@ -160,12 +169,15 @@ class Crew:
         await play_back(settings, first_id, next(iter(self._ports.values())))
 
     @contextmanager
-    def _join(self, station: Station) -> Iterator[None]:
+    def _join(self, roster: Roster, station: Station) -> Iterator[None]:
         if difference := (self.spec.value or station.spec).difference(station.spec):
             raise ConfigError(f"all sub-envs must have the same spaces and size: {difference}")
+        self.traits = station.traits
         self.spec.publish(station.spec)
         self.stations.append(station)
+        self._order.join(slots := roster.slots(station.spec.width))
         try:
             yield
         finally:
             self.stations.remove(station)
+            self._order.leave(slots)

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import time
+from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
@@ -13,13 +14,21 @@ from typing import BinaryIO
 
 import msgspec
 
-from asyncrl.config import Config, dump_config
+from asyncrl.config import Config
+from asyncrl.config.files import RECORD_HEADER
 from asyncrl.config.records import name_of
 from asyncrl.errors import ConfigError
-from asyncrl.events import FORMAT_VERSION, Event, Summary
+from asyncrl.events import Event, Summary
 
 RUNS = Path("runs")
-_HEADER = "# asyncrl run folder, format"
+_START_BYTES = 100
+_SIGNATURES = {
+    "summary.json": rb'\{\s*"stop_reason": "\w+",\s*"env_steps"',
+    "status.json": rb'\{"time":[\d.e+]+,"stage":',
+    "events.jsonl": rb'\{"type":"\w+","time":',
+    "resolved.toml": RECORD_HEADER.encode(),
+}
+"""What each file of ours has near its start."""
 
 
 class RunFolder:
@@ -34,10 +43,17 @@ class RunFolder:
         """The run was refused before it began, so a folder that was made for it goes again."""
         self.to_be_removed = self._is_new
 
-    def begin(self, config: Config) -> None:
+    def begin(self, record: bytes, *, trains: bool) -> None:
+        """Keep this launch's settings. Those in `config.toml` stay the last that were trained with."""
         (self.path / "summary.json").unlink(missing_ok=True)
-        text = f"{_HEADER} {FORMAT_VERSION}\n{dump_config(config)}"
-        write_atomically(config_path(self.path), text.encode(errors="backslashreplace"))
+        launches, current = self.path / "launches", config_path(self.path)
+        records = [current.read_bytes()] if current.exists() and not launches.exists() else []
+        launches.mkdir(exist_ok=True)
+        paths = (launches / f"{number:04}.toml" for number in count(1))
+        for content in (*records, record):
+            write_atomically(next(path for path in paths if not path.exists()), content)
+        if trains:
+            write_atomically(current, record)
 
     def write_summary(self, summary: Summary) -> None:
         write_atomically(
@@ -66,6 +82,7 @@ def open_run_folder(config: Config) -> Iterator[RunFolder]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ConfigError(f"run_dir: another run is using {path}") from None
+        _refuse_to_overwrite(path)
         folder = RunFolder(path.absolute(), is_new)
         try:
             yield folder
@@ -77,7 +94,9 @@ def open_run_folder(config: Config) -> Iterator[RunFolder]:
 def config_path(run_dir: Path) -> Path:
     """Where the resolved config is kept. A `config.toml` that the user wrote is never overwritten."""
     usual = run_dir / "config.toml"
-    is_users = usual.is_file() and not usual.read_bytes().startswith(_HEADER.encode())
+    is_users = usual.is_file() and not usual.read_bytes().removeprefix(BOM_UTF8).startswith(
+        RECORD_HEADER.encode()
+    )
     return run_dir / "resolved.toml" if is_users else usual
 
 
@@ -98,6 +117,16 @@ def atomically(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _refuse_to_overwrite(run_dir: Path) -> None:
+    for name, signature in _SIGNATURES.items():
+        path = run_dir / name
+        if path.is_file() and (name != "resolved.toml" or path == config_path(run_dir)):
+            with path.open("rb") as file:
+                start = file.read(_START_BYTES).strip(b"\0")  # a power cut may have left nothing, or zeros
+            if start and not re.search(signature, start):
+                raise ConfigError(f"run_dir: {path} is not asyncrl's: move it, or use another run_dir")
 
 
 def _new_folder(config: Config) -> Path:

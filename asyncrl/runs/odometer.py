@@ -1,7 +1,5 @@
 """How far a run has come, over all of its launches."""
 
-import math
-
 from asyncrl.actors.stopwatch import Stopwatch
 from asyncrl.config import Config
 from asyncrl.runs.checkpoints.files import Stored
@@ -20,18 +18,10 @@ class Odometer:
         self._reported_steps = resumed.reported_steps if resumed else 0
         self.earlier_updates = resumed.updates if resumed else 0
         self._earlier_s = resumed.seconds if resumed else 0.0
-        self._budget, self._batch_steps = config.stop.env_steps, config.algorithm.batch_steps
 
     @property
     def seconds(self) -> float:
         return self._earlier_s + self.clock.seconds
-
-    @property
-    def batches_to_do(self) -> int | None:
-        """In this launch, if `stop.env_steps` is set."""
-        if self._budget is None:
-            return None
-        return max(0, math.ceil((self._budget - self.earlier_steps) / self._batch_steps))
 
     def env_steps(self, recorded: int) -> int:
         """The count that is reported, given the steps of this launch. A resume never makes it fall."""

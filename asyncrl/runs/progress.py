@@ -48,6 +48,7 @@ class Gauge:
             algorithm=name_of(config.algorithm.name).rpartition(":")[2],
             device=device,
             parameters=self._learner.parameter_count,
+            encoders=self._learner.encoders(),
             env_steps=self._odometer.earlier_steps,
             seconds=self._odometer.seconds,
             run_dir=run_dir,
@@ -108,10 +109,11 @@ class Gauge:
                 slot.state, slot.phase, slot.busy_s = "down", None, 0.0
         live = [slot for station in self._crew.stations for slot in station.slots()]
         self._slots |= {slot.env_index: slot for slot in live}
-        slots = [*self._slots.values(), *self._evaluator.slots()]
+        training = [self._tally.with_history(slot) for slot in self._slots.values()]
+        self._tally.review(training)
         stage: Stage = "paused" if self._crew.paused else "training" if self.has_updated else "starting"
         return Status(
             stage="finishing" if stopped else stage,
             env_steps=self._odometer.env_steps(self._crew.pacer.env_steps),
-            slots=[self._tally.with_history(slot) for slot in slots],
+            slots=[*training, *map(self._tally.with_history, self._evaluator.slots())],
         )

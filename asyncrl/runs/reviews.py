@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from asyncrl.config import Config
+from asyncrl.episodes.score import Standing
 from asyncrl.evaluation.evaluator import Evaluator
 from asyncrl.events import EvaluationResult, Event, RunWarning
 from asyncrl.learner.learner import LearnerState
@@ -25,12 +26,14 @@ class Reviews:
         config: Config,
         evaluator: Evaluator,
         emit: Callable[[Event], None],
-        on_best: Callable[[LearnerState, float], Awaitable[None]],
+        on_best: Callable[[LearnerState, Standing], Awaitable[None]],
         on_target: Callable[[], None],
     ) -> None:
         self.evaluator = evaluator
-        self.last_return: float | None = None
-        self.best_return: float | None = None
+        self.last: EvaluationResult | None = None
+        """The latest that was complete."""
+        self.best: Standing | None = None
+        self.may_replace_best = True
         self._target, self._emit = config.stop.eval_return, emit
         self._on_best, self._on_target = on_best, on_target
         self._reviewed: int | None = None
@@ -41,34 +44,33 @@ class Reviews:
         return self._background is not None or self.evaluator.busy
 
     async def review(self, state: LearnerState) -> EvaluationResult:
-        result = await self.evaluator.evaluate(state.lineup, state.env_steps)
+        result, standing = await self.evaluator.evaluate(state.lineup, state.env_steps)
         self._reviewed = state.lineup.version
-        score = result.return_mean if result.status == "complete" else None
-        if score is not None:
-            self.last_return = score
+        if standing is not None:
+            self.last = result
             # On a tie the later policy wins: a return at its ceiling hides that it has grown more robust.
-            if self.best_return is None or score >= self.best_return:
-                self.best_return, result = score, replace(result, best=True)
+            if self.may_replace_best and (self.best is None or standing.matches(self.best)):
+                self.best, result = standing, replace(result, best=True)
         self._emit(result)
         if result.problem:
             self._emit(RunWarning(message=result.problem))
-        if self._target is not None and score is not None and score >= self._target:
+        meets_target = self._target is not None and standing is not None and standing.mean >= self._target
+        if meets_target:
             self._on_target()
-        if result.best and score is not None:
-            await self._on_best(state, score)
+        if result.best and standing is not None:
+            await self._on_best(state, standing)
         await self.evaluator.hooks.fire("on_evaluation_end", result)
         return result
 
-    def start(
-        self, group: TaskGroup, state: LearnerState, on_done: Callable[[EvaluationResult], None]
-    ) -> None:
+    def start(self, group: TaskGroup, state: LearnerState, on_done: Callable[[], None]) -> None:
         """Review in the background."""
         self._background = background = _Background(state.lineup.version, anyio.CancelScope(), anyio.Event())
 
         async def review() -> None:
             try:
                 with background.scope:
-                    on_done(await self.review(state))
+                    await self.review(state)
+                    on_done()
             finally:
                 self._background = None
                 background.done.set()

@@ -34,7 +34,7 @@ async def open_sampler(config: Config, launcher: Launcher, lineup: Lineup | None
     with single_threaded():
         async with open_pool(config, roster, launcher, _ignore) as pool:
             lineup = lineup or starting_lineup(config, pool.spec)
-            with assemble(config, roster, pool, lineup, device, hooks) as runner:
+            async with assemble(config, roster, pool, lineup, device, hooks) as runner:
                 yield Sampler(runner)
 
 
@@ -53,7 +53,7 @@ async def evaluate_once(
     with single_threaded(), unwrapped_errors():
         async with anyio.create_task_group() as group:
             group.start_soon(evaluator.serve)
-            result = await evaluator.evaluate(lineup, env_steps)
+            result, _ = await evaluator.evaluate(lineup, env_steps)
             group.cancel_scope.cancel()
     await hooks.fire("on_evaluation_end", result)
     return result

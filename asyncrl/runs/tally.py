@@ -8,12 +8,12 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from asyncrl.episodes.chunks import Array
+from asyncrl.episodes.episode import End
 from asyncrl.episodes.score import Score
 from asyncrl.events import EnvFault, EnvRestart, Event, RunnerRestart
 from asyncrl.live import SlotStatus
+from asyncrl.runs.recent import RECENT_EPISODES, REMEMBERED_RETURNS, StartOrder, meets_target
 
-RECENT_EPISODES = 20
 _ERROR_LENGTH = 200
 
 
@@ -27,6 +27,8 @@ class Counts(Struct):
     env_restarts: int = 0
     runner_restarts: int = 0
     recent: list[Score] = []
+    returns: list[float] = []
+    """Of `recent`, and of some episodes before those."""
 
     @property
     def episode_return(self) -> float | None:
@@ -48,7 +50,13 @@ class Tally:
         self.counts = counts
         self._target, self._on_target = target, on_target
         self._frozen = False
+        self.order = StartOrder()
         self._slots: defaultdict[int, dict[str, Any]] = defaultdict(Counter)
+        self.last_fault: EnvFault | None = None
+        self.lost_in_launch = 0
+
+    def forget_returns(self) -> None:
+        self.counts.recent, self.counts.returns = [], []
 
     def freeze(self) -> None:
         """Count no more episodes, so that the return stays the one that the run stopped with."""
@@ -57,19 +65,29 @@ class Tally:
     def finished(self, slot: int, score: Score) -> None:
         if self._frozen:
             return
-        counts = self.counts
-        counts.episodes += 1
+        self.counts.episodes += 1
         history = self._slots[score.env_index]
         history["episodes"] += 1
         history["episode_return"] = score.episode_return
-        counts.recent = [*counts.recent[1 - RECENT_EPISODES :], score]
-        if self._target is not None and counts.episodes >= RECENT_EPISODES:
-            assert counts.episode_return is not None
-            if counts.episode_return >= self._target:
-                self._on_target()
+        self._admit(self.order.ended(score.env_index, score))
 
-    def interrupted(self, slots: Array) -> None:
-        self.counts.lost_episodes += len(slots)
+    def interrupted(self, slot: int, score: Score, end: End) -> None:
+        self.counts.lost_episodes += 1
+        self.lost_in_launch += 1
+        self._admit(self.order.ended(score.env_index, None))
+
+    def review(self, slots: list[SlotStatus]) -> None:
+        """Call this now and then with the training slots, so that a slow or broken one holds nothing up."""
+        self._admit(self.order.review(slots))
+
+    def _admit(self, scores: list[Score]) -> None:
+        if not scores or self._frozen:
+            return
+        counts = self.counts
+        counts.recent = (counts.recent + scores)[-RECENT_EPISODES:]
+        counts.returns = (counts.returns + [score.episode_return for score in scores])[-REMEMBERED_RETURNS:]
+        if self._target is not None and meets_target(counts.recent, counts.returns, self._target):
+            self._on_target()
 
     def with_history(self, slot: SlotStatus) -> SlotStatus:
         return replace(slot, **self._slots.get(slot.env_index, {}))
@@ -82,6 +100,7 @@ class Tally:
             self._slots[event.env_index]["restarts"] += 1
         match event:
             case EnvFault(in_evaluation=False):
+                self.last_fault = event
                 self.counts.env_faults += 1
                 self.counts.env_timeouts += event.kind == "timeout"
             case EnvRestart(in_evaluation=False):

@@ -2,27 +2,31 @@
 
 import faulthandler
 import os
-import random
 import signal
 import socket
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
 from asyncrl.envs.board import SharedMemory
 from asyncrl.envs.hosts import lineage
 from asyncrl.envs.hosts.spawn import STACK_SIGNAL, Spawn
+from asyncrl.envs.interference import try_together
 from asyncrl.envs.messages import Inbox, Quit, Report, Request, Started, send
+from asyncrl.envs.process_state import Generator, seed_generators
 from asyncrl.envs.protocol import run_at_once
 from asyncrl.envs.source import EnvSource
-from asyncrl.envs.worker import Interrupted, Worker
+from asyncrl.envs.worker import Interrupted, Site, Worker
 from asyncrl.seeding import Stream, derive_seed
 
 
-def serve(spawn: Spawn, connection: socket.socket, memory: list[int], load: Callable[[], EnvSource]) -> None:
+def serve(
+    spawn: Spawn,
+    connection: socket.socket,
+    memory: list[int],
+    load: Callable[[], EnvSource],
+    generators: list[Generator],
+) -> None:
     """Serve requests until told to quit, or the trainer goes, or SIGTERM comes. Then close the envs."""
     os.setsid()
     lineage.die_with_parent()
@@ -32,7 +36,8 @@ def serve(spawn: Spawn, connection: socket.socket, memory: list[int], load: Call
 
     def build(identity: dict[str, Any]) -> Any:
         source = load()
-        _seed_globals(derive_seed(identity["seed"], Stream.GLOBALS))
+        # Every fork starts with the template's generator states, so envs that use those would all be alike.
+        seed_generators(generators, derive_seed(identity["seed"], Stream.GLOBALS))
         return source.build(identity, remote=True)
 
     def report(message: Report) -> None:
@@ -46,7 +51,8 @@ def serve(spawn: Spawn, connection: socket.socket, memory: list[int], load: Call
         if serving:
             raise Interrupted
 
-    worker = Worker(build, SharedMemory(spawn.num_envs, memory), report, awaits=False)
+    site = Site(build, try_together, generators, owns_process=True, awaits=False)
+    worker = Worker(site, SharedMemory(spawn.num_envs, memory), report)
     serving, reaper = True, lineage.Reaper()
     try:
         signal.signal(signal.SIGTERM, interrupt)
@@ -78,11 +84,3 @@ def _redirect_output(spawn: Spawn) -> None:
         stack = os.open(spawn.stack_path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
         faulthandler.enable(stack)
         faulthandler.register(STACK_SIGNAL, stack)
-
-
-def _seed_globals(seed: int) -> None:
-    """Every fork starts with the template's random state, so envs that use it would all be alike."""
-    random.seed(seed)
-    np.random.seed(seed)
-    if torch := sys.modules.get("torch"):
-        torch.manual_seed(seed)

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 
 import anyio
-from anyio.abc import TaskGroup
 
 from asyncrl.actors.thread import run_in_thread
 from asyncrl.envs.board import SharedMemory
@@ -15,7 +14,11 @@ from asyncrl.envs.hosts.logs import HostLog
 from asyncrl.envs.hosts.process import ProcessConnection, Template
 from asyncrl.envs.hosts.shipping import pack
 from asyncrl.envs.hosts.task import TaskConnection
+from asyncrl.envs.interference import try_together
+from asyncrl.envs.messages import Sharing
+from asyncrl.envs.process_state import GLOBAL_GENERATORS
 from asyncrl.envs.source import EnvSource
+from asyncrl.envs.worker import Site
 from asyncrl.errors import ConfigError
 
 
@@ -27,7 +30,9 @@ class Launcher:
         self._requested = self.mode = env_mode
         self._package: bytes | None = None
         self._template: Template | None = None
-        self.logs = Path()
+        self.logs, self._folder = Path(), Path.cwd()
+        self.sharing = Sharing("independent") if source.is_atari else None
+        """Known once two instances have been tried together. ALE's threads would not survive that."""
         if env_mode == "auto":
             self.mode = "task" if source.looks_async else "process"
         if self.mode == "process":
@@ -54,11 +59,12 @@ class Launcher:
     def log(self, name: str) -> HostLog:
         return HostLog(self.logs, name)
 
-    def connect(self, memory: SharedMemory, log: HostLog, report: OnReport, group: TaskGroup) -> Connection:
+    def connect(self, memory: SharedMemory, log: HostLog, report: OnReport) -> Connection:
         if self.mode == "process":
             return ProcessConnection(self._live_template(), memory, log, report)
         build = partial(self.source.build, remote=False)
-        return TaskConnection(build, memory, report, group, awaits=self.mode == "task")
+        site = Site(build, try_together, GLOBAL_GENERATORS, owns_process=False, awaits=self.mode == "task")
+        return TaskConnection(site, memory, report)
 
     def correct_mode(self, *, is_async: bool) -> None:
         """The first env is not of the kind that was expected. Change mode, or raise `ConfigError`."""
@@ -75,5 +81,5 @@ class Launcher:
                 self._template.close()
             self._package = self._package or pack(self.source)
             self.logs.mkdir(parents=True, exist_ok=True)
-            self._template = Template(self._package, HostLog(self.logs, "import"))
+            self._template = Template(self._package, HostLog(self.logs, "import"), self._folder)
         return self._template

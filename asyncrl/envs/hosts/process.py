@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from pathlib import Path
 from typing import ClassVar
 
 import msgspec
@@ -36,14 +37,21 @@ class Template:
     held_open: ClassVar[tuple[int, ...]] = ()
     """Descriptors for this process's templates to inherit, by which another can tell when they are gone."""
 
-    def __init__(self, package: bytes, log: HostLog) -> None:
+    def __init__(self, package: bytes, log: HostLog, folder: Path) -> None:
         self._socket, theirs = socket.socketpair()
         with theirs, tempfile.TemporaryFile() as file, log.output.open("ab") as output:
             file.write(package)
             file.seek(0)
             descriptors = (theirs.fileno(), file.fileno())
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _START, *map(str, (*descriptors, *sys.path))],
+                [
+                    sys.executable,
+                    "-u",
+                    "-c",
+                    _START,
+                    *map(str, (*descriptors, *(folder / entry for entry in sys.path))),
+                ],
+                cwd=folder,
                 pass_fds=descriptors + self.held_open,
                 stdin=subprocess.DEVNULL,
                 stdout=output,

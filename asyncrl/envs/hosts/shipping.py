@@ -27,7 +27,7 @@ def pack(source: EnvSource) -> bytes:
         for env_id, registration in list(gymnasium.registry.items()):
             if env_id == source.env:
                 registrations[env_id] = cloudpickle.dumps(_self_contained(registration))
-            elif not str(registration.entry_point).startswith(("gymnasium.", "ale_py.", "asyncrl.")):
+            else:
                 with suppress(Exception):
                     registrations[env_id] = cloudpickle.dumps(_deferred(registration))
         recipe = cloudpickle.dumps((source.env, source.env_config))
@@ -45,9 +45,11 @@ def unpack(package: bytes) -> EnvSource:
     except (ImportError, AttributeError) as error:
         raise ConfigError(f"a host process cannot load the env ({error}): {ADVICE}") from None
     for env_id, registration in registrations.items():
-        if env_id not in gymnasium.registry or env_id == env:
-            with suppress(Exception):
-                gymnasium.registry[env_id] = pickle.loads(registration)
+        with suppress(Exception):
+            theirs = pickle.loads(registration)
+            is_deferred = callable(theirs.entry_point) and env_id != env  # so one that is here is better
+            if not (is_deferred and env_id in gymnasium.registry):
+                gymnasium.registry[env_id] = theirs
     return EnvSource(env, env_config)
 
 

@@ -1,68 +1,107 @@
 """A host that is a task on the runner's own loop: for async envs, and for inline ones."""
 
 import asyncio
+import ctypes
 import traceback
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
+from contextlib import suppress
 from types import FrameType
 from typing import Any
-
-import anyio
-from anyio.abc import TaskGroup
 
 from asyncrl.envs.board import SharedMemory
 from asyncrl.envs.hosts.connection import OnReport
 from asyncrl.envs.messages import Exited, Quit, Request
-from asyncrl.envs.worker import Build, Worker
+from asyncrl.envs.protocol import ResumedWithin
+from asyncrl.envs.worker import Site, Worker
 
-_HURRIED_CLOSE_S = 0.3
+_PATIENCE_S = 0.3
+
+
+class _Call:
+    """The context that one call is resumed in. Once the call is dropped, its code never runs again."""
+
+    def __init__(self, work: Coroutine[Any, Any, None]) -> None:
+        self.work = work
+        self.cancelled = self.dropped = False
+
+    def __enter__(self) -> None:
+        if self.dropped:
+            # Collecting it would throw GeneratorExit, which it would swallow too, and then loop for ever.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.work))
+            raise asyncio.CancelledError
+
+    def __exit__(self, *_: object) -> None:
+        pass
 
 
 class TaskConnection:
+    """Its task is in no task group, so that envs are closed by the pool, in order, however the run ends."""
+
     started = True
     has_children = writes_log = False
 
-    def __init__(
-        self, build: Build, memory: SharedMemory, report: OnReport, group: TaskGroup, *, awaits: bool
-    ):
-        self._worker = Worker(build, memory, report, awaits=awaits)
-        self._report = report
+    def __init__(self, site: Site, memory: SharedMemory, report: OnReport) -> None:
+        self._worker, self._report = Worker(site, memory, report), report
         self._loop = asyncio.get_running_loop()
         self._next: asyncio.Future[Request] = self._loop.create_future()
-        # Shielded, so that envs are closed by the pool, in order, even when the run is cancelled.
-        self._serving, self._closing = anyio.CancelScope(shield=True), anyio.CancelScope(shield=True)
-        self._work: Any = None
+        self._call: _Call | None = None
+        self._timer: asyncio.TimerHandle | None = None
         self._stack = ""
-        self._aborted = False
-        group.start_soon(self._live)
+        self._serving, self._aborted = True, False
+        self._task = self._loop.create_task(self._live())
 
     def send(self, request: Request) -> None:
-        if not self._next.cancelled():
+        if not self._next.done():
             self._next.set_result(request)
 
     def interrupt(self) -> None:
-        self._serving.cancel()
+        if self._serving:
+            self._worker.interrupted = True
+            self.send(Quit())
+            self._cancel_call()
 
     def abort(self) -> None:
-        self._stack = "".join(traceback.StackSummary.extract(_await_chain(self._work)).format())
-        self._aborted = True
+        frames = _await_chain(self._call and self._call.work)
+        self._stack, self._aborted = "".join(traceback.StackSummary.extract(frames).format()), True
         self.abandon()
 
     def abandon(self) -> None:
-        self._serving.cancel()
-        self._closing.deadline = anyio.current_time() + _HURRIED_CLOSE_S
+        self.interrupt()
+        if self._timer is None and not self._task.done():
+            self._timer = self._loop.call_later(_PATIENCE_S, self._hurry)
+
+    def _hurry(self) -> None:
+        self._cancel_call()
+        self._timer = self._loop.call_later(_PATIENCE_S, self._hurry)
+
+    def _cancel_call(self) -> None:
+        """A call that is still there since it was last cancelled is dropped."""
+        if self._call is not None:
+            self._call.dropped, self._call.cancelled = self._call.cancelled, True
+            self._task.cancel()
 
     async def _live(self) -> None:
         try:
-            with self._serving:
-                while not isinstance(request := await self._next, Quit):
+            with suppress(asyncio.CancelledError):
+                while not isinstance(request := await self._next, Quit) and not self._worker.interrupted:
                     self._next = self._loop.create_future()
-                    self._work = self._worker.handle(request)
-                    await self._work
+                    await self._make(self._worker.handle(request))
         finally:
-            with self._closing:
-                self._work = self._worker.close_all()
-                await self._work
+            self._serving = False
+            while self._task.uncancel():
+                pass
+            with suppress(asyncio.CancelledError):
+                await self._make(self._worker.close_all())
+            if self._timer is not None:
+                self._timer.cancel()
             self._report(Exited(None if self._aborted else 0, self._stack))
+
+    async def _make(self, work: Coroutine[Any, Any, None]) -> None:
+        self._call = _Call(work)
+        try:
+            await ResumedWithin(self._call, work)
+        finally:
+            self._call = None
 
 
 def _await_chain(coroutine: Any) -> Iterator[tuple[FrameType, int]]:
@@ -70,3 +109,5 @@ def _await_chain(coroutine: Any) -> Iterator[tuple[FrameType, int]]:
     while frame := getattr(coroutine, "cr_frame", None):
         yield frame, frame.f_lineno
         coroutine = coroutine.cr_await
+        if isinstance(coroutine, ResumedWithin):
+            coroutine = coroutine.work

@@ -2,7 +2,7 @@
 
 import gc
 import os
-import select
+import selectors
 import signal
 import socket
 import sys
@@ -17,7 +17,9 @@ from asyncrl.envs.hosts import child, lineage
 from asyncrl.envs.hosts.shipping import unpack
 from asyncrl.envs.hosts.spawn import Spawn
 from asyncrl.envs.messages import Exited, send
+from asyncrl.envs.process_state import Generator, find_generators
 from asyncrl.envs.source import EnvSource
+from asyncrl.streams import forgive_lost_output
 
 _POLL_S = 0.25
 _CLOSE_S = 3.0
@@ -29,12 +31,14 @@ def main() -> None:
     with os.fdopen(int(sys.argv[2]), "rb") as file:
         package = file.read()
     del sys.argv[1:]
+    forgive_lost_output()
     trainer = os.getppid()
     lineage.adopt_orphans()
 
     load = cache(lambda: unpack(package))
     _preload(load, trainer)
-    nursery = _Nursery(control, load)
+    nursery = _Nursery(control, load, find_generators())
+    gc.freeze()  # or each host's collector would touch, and so copy, all the imported objects
     try:
         nursery.serve(trainer)
     finally:
@@ -57,19 +61,20 @@ def _preload(load: Callable[[], EnvSource], trainer: int) -> None:
         load().preload()
     loaded.set()
     watcher.join()
-    gc.freeze()  # or each host's collector would touch, and so copy, all the imported objects
 
 
 class _Nursery:
-    def __init__(self, control: socket.socket, load: Callable[[], EnvSource]) -> None:
-        self._control, self._load = control, load
+    def __init__(
+        self, control: socket.socket, load: Callable[[], EnvSource], generators: list[Generator]
+    ) -> None:
+        self._control, self._load, self._generators = control, load, generators
         self._hosts: dict[int, socket.socket] = {}
         self._started_on_import = lineage.children()
         self._signals, self._signal_writer = socket.socketpair()
         self._signal_writer.setblocking(False)
         signal.set_wakeup_fd(self._signal_writer.fileno(), warn_on_full_buffer=False)
-        # SIGTERM only wakes the loop: a scheduler sends it to every process, and the trainer stops first.
-        for number in (signal.SIGCHLD, signal.SIGTERM):
+        # The last two only wake the loop: a scheduler sends them to all, and the trainer stops first.
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda *_: None)
 
     def serve(self, trainer: int) -> None:
@@ -91,7 +96,10 @@ class _Nursery:
         lineage.kill_children()
 
     def _wait(self, *sockets: socket.socket) -> list[socket.socket]:
-        readable = select.select([self._signals, *sockets], [], [], _POLL_S)[0]
+        with selectors.PollSelector() as selector:  # `select` fails on a descriptor above 1,023
+            for watched in (self._signals, *sockets):
+                selector.register(watched, selectors.EVENT_READ, watched)
+            readable = [key.data for key, _ in selector.select(_POLL_S)]
         if self._signals in readable:
             self._signals.recv(4096)
             self._reap()
@@ -125,7 +133,7 @@ class _Nursery:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             for inherited in (self._control, self._signals, self._signal_writer, *self._hosts.values()):
                 inherited.close()
-            child.serve(request, connection, memory, self._load)
+            child.serve(request, connection, memory, self._load, self._generators)
             os._exit(0)
         except BaseException:
             traceback.print_exc()

@@ -1,6 +1,7 @@
 """How much memory a buffer takes, and how much there is."""
 
 import math
+import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -33,8 +34,11 @@ class Allocator:
 
 
 def free_bytes(root: Path = Path("/")) -> int:
-    """What this process can still take, within the machine and every cgroup that it is in."""
-    return max(0, min([psutil.virtual_memory().available, *_cgroup_headrooms(root)]))
+    """What this process can still take, within the machine, every cgroup that it is in, and `ulimit -v`."""
+    headrooms = [psutil.virtual_memory().available, *_cgroup_headrooms(root)]
+    if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        headrooms.append(limit - psutil.Process().memory_info().vms)
+    return max(0, min(headrooms))
 
 
 def _cgroup_headrooms(root: Path) -> Iterator[int]:

@@ -4,6 +4,7 @@ A file is MessagePack: a version, a checksum, and a payload of plain data and ra
 unpickles nothing and imports nothing.
 """
 
+import itertools
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -14,11 +15,12 @@ import msgspec
 from asyncrl.config.algorithms import Head
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.episodes.packing import PackedArray
+from asyncrl.episodes.score import Standing
 from asyncrl.errors import ConfigError, FormatError
 from asyncrl.runs.folder import write_atomically
 from asyncrl.runs.tally import Counts
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 _MAGIC = "asyncrl checkpoint"
 
 
@@ -28,6 +30,8 @@ class StoredDesign(msgspec.Struct):
     model: dict[str, Any]
     connectors: dict[str, Any]
     head: Head
+    measures_scales: bool = False
+    """Format 1 lacks it."""
 
     def own_parts(self) -> list[tuple[str, str, Any]]:
         """The section, key and value of each setting that names the user's code."""
@@ -60,7 +64,10 @@ class Stored(msgspec.Struct, kw_only=True):
     env_steps: int
     """The steps that the policies were trained on."""
     eval_return: float | None = None
-    """Set in the best checkpoint."""
+    """Set in the best checkpoint, as is the next, but for format 1."""
+    standing: Standing | None = None
+    settings: bytes = b""
+    """The record of the launch that saved it. Format 1 has only the folder's."""
     reported_steps: int = 0
     """With those that were recorded, but not yet trained on, when the run stopped."""
     seconds: float = 0.0
@@ -100,6 +107,13 @@ class Checkpoints:
     def save_best(self, stored: Stored) -> Path:
         self._write(self.best_path, stored)
         return self.best_path
+
+    def retire_best(self) -> Path | None:
+        """Keep it under another name, and return that."""
+        if not self.best_path.exists():
+            return None
+        paths = (self.best_path.with_stem(f"best-{number}") for number in itertools.count(1))
+        return self.best_path.rename(next(path for path in paths if not path.exists()))
 
     def latest(self, warn: Callable[[str], None]) -> Stored | None:
         """The newest that is whole, or None if there are none. Raises `FormatError` if all are damaged."""

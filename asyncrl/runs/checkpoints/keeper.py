@@ -1,9 +1,12 @@
 """Saves a run's checkpoints, off the training path."""
 
 import asyncio
+import errno
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import anyio
 
@@ -15,6 +18,8 @@ from asyncrl.learner.learner import Learner
 from asyncrl.runs.checkpoints.files import Checkpoints, Stored
 from asyncrl.runs.checkpoints.replay import ReplayFile
 
+T = TypeVar("T")
+
 _REPLAY_SHARE_OF_TIME = 0.05
 
 
@@ -24,11 +29,15 @@ class Keeper:
         run_dir: Path,
         settings: Checkpoint,
         capture: Callable[[], Stored],
+        make_room: Callable[[], Awaitable[bool]],
         hooks: Hooks,
         emit: Callable[[Event], None],
     ) -> None:
-        """`capture` gives the run as it stands. It only gathers snapshots that exist, so it is quick."""
-        self._run_dir, self._checkpoints = run_dir, Checkpoints(run_dir)
+        """`capture` gives the run as it stands. It only gathers snapshots that exist, so it is quick.
+
+        `make_room` frees some of a full disk, and says whether it could.
+        """
+        self._run_dir, self._checkpoints, self._make_room = run_dir, Checkpoints(run_dir), make_room
         self._settings, self._capture, self._hooks, self._emit = settings, capture, hooks, emit
         self._learner: Learner | None = None
         self._replay_due = 0.0
@@ -52,9 +61,11 @@ class Keeper:
             if self._final is not None:
                 return self._final
             stored = self._capture()
-            path = await run_in_thread(self._checkpoints.save, stored, self._settings.keep)
+            path = await self._with_room(
+                partial(run_in_thread, self._checkpoints.save, stored, self._settings.keep)
+            )
             if with_replay and self._learner is not None and self._learner.buffers:
-                await self._learner.thread.run(self._save_replay, self._learner)
+                await self._with_room(partial(self._learner.thread.run, self._save_replay, self._learner))
         await self._announce(CheckpointSaved(path=str(path), env_steps=stored.env_steps))
         return path
 
@@ -72,7 +83,7 @@ class Keeper:
         with anyio.CancelScope(shield=True):
             try:
                 async with self._turn:
-                    path = await run_in_thread(self._checkpoints.save_best, stored)
+                    path = await self._with_room(partial(run_in_thread, self._checkpoints.save_best, stored))
             except OSError as error:
                 self._emit(RunWarning(message=f"the best checkpoint could not be saved: {error}"))
                 return
@@ -86,6 +97,14 @@ class Keeper:
             path, self.problem = None, str(error)
             self._emit(RunWarning(message=f"a checkpoint could not be saved: {error}"))
         return path
+
+    async def _with_room(self, save: Callable[[], Awaitable[T]]) -> T:
+        while True:
+            try:
+                return await save()
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not await self._make_room():
+                    raise
 
     def _save_replay(self, learner: Learner) -> None:
         """In the learner's thread, so the training waits. That is why it is rationed."""

@@ -4,14 +4,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from asyncrl.config import Config
 from asyncrl.config.records import name_of, plain, short_name
+from asyncrl.envs.messages import Traits
 from asyncrl.envs.spaces import EnvSpec
+from asyncrl.episodes.score import Standing
 from asyncrl.errors import ConfigError, FormatError
 from asyncrl.policies.weights import Design
 from asyncrl.runs.checkpoints.files import Checkpoints, Stored, StoredDesign
+from asyncrl.runs.folder import config_path
 
 _ADVICE = "put it back, or use another run_dir"
 _MAY_CHANGE = {"initial_std"}
@@ -19,7 +21,9 @@ _MAY_CHANGE = {"initial_std"}
 
 class History(Struct):
     latest: Stored | None = None
-    best_return: float | None = None
+    best: Standing | None = None
+    settings: bytes = b""
+    """The record of the launch that saved `latest`."""
 
 
 def read_history(config: Config, run_dir: Path, warn: Callable[[str], None]) -> History:
@@ -55,15 +59,19 @@ def read_history(config: Config, run_dir: Path, warn: Callable[[str], None]) -> 
     except FormatError as error:
         warn(f"{error}; the next complete evaluation replaces it")
         best = None
-    return History(latest, best.eval_return if best else None)
+    standing = best.standing if best else None
+    if best and standing is None and best.eval_return is not None:
+        standing = Standing(best.eval_return, best.eval_return, has_crashed=False)
+    record = config_path(run_dir)
+    return History(latest, standing, latest.settings or (record.read_bytes() if record.exists() else b""))
 
 
 def store_design(design: Design) -> StoredDesign:
-    return StoredDesign(plain(design.model), plain(design.connectors), design.head)
+    return StoredDesign(plain(design.model), plain(design.connectors), design.head, design.measures_scales)
 
 
-def check_spaces(stored: Stored, spec: EnvSpec) -> None:
-    if difference := replace(stored.spec, width=spec.width).difference(spec):
+def check_spaces(stored: Stored, spec: EnvSpec, traits: Traits) -> None:
+    if difference := traits.mismatch(spec, stored.spec):
         raise ConfigError(
             f"env and env_config give other spaces than the stored run has ({difference}): {_ADVICE}"
         )

@@ -93,7 +93,8 @@ def _design_from(stored: StoredDesign, config: Config | None, allow_imports: boo
                 f"the policy needs {section}.{key} = {value!r}, and importing that runs its code: "
                 "pass a config that names it too, or allow imports (allow_imports=True, or --allow-imports)"
             )
-    return Design(Model(**sections["model"]), Connectors(**sections["connectors"]), stored.head)
+    model, connectors = Model(**sections["model"]), Connectors(**sections["connectors"])
+    return Design(model, connectors, stored.head, stored.measures_scales)
 
 
 def _packed(columns: Columns) -> dict[str, PackedArray]:

@@ -1,0 +1,60 @@
+"""Noticing the envs that hold up the others in their host."""
+
+import resource
+import time
+from collections import Counter, defaultdict
+
+NOTABLE_S = 0.5e-3
+"""A call that waits on something for this long is slow."""
+HEAVY_S = 2e-3
+"""So is one that computes for this long."""
+
+_WARM_UP_CALLS = 1
+_FEWEST_CALLS, _LEAST_S, _SHARE_OF_TIME = 4, 0.1, 0.2
+
+
+class SlowCalls:
+    """In a host: tells a call that was slow from one that only lost the CPU to another process."""
+
+    def __init__(self) -> None:
+        self._seen: Counter[int] = Counter()
+        self.begin_tick()
+
+    def begin_tick(self) -> None:
+        self._usage, self._since = resource.getrusage(resource.RUSAGE_SELF), time.monotonic()
+
+    def counts(self, index: int, began: float, ended: float) -> bool:
+        """For a call that took over `NOTABLE_S`. An instance's first may be loading something, once."""
+        before, earlier_calls_s = self._usage, max(0, began - self._since)
+        self.begin_tick()
+        cpu_s = sum(self._usage[:2]) - sum(before[:2]) - earlier_calls_s
+        has_waited = self._usage.ru_nvcsw > before.ru_nvcsw and ended - began - cpu_s > NOTABLE_S
+        if is_slow := has_waited or cpu_s > HEAVY_S:
+            self._seen[index] += 1
+        return is_slow and self._seen[index] > _WARM_UP_CALLS
+
+    def forget(self, index: int) -> None:
+        self._seen.pop(index, None)
+
+
+class Delays:
+    """In the runner: adds up one host's slow calls."""
+
+    def __init__(self) -> None:
+        self._seconds: defaultdict[int, float] = defaultdict(float)
+        self._calls, self._since = 0, 0.0
+
+    def culprits(self, slow_s: dict[int, float]) -> list[int]:
+        """Note one tick's slow calls. Once they take a fair share of the time, return whose they are."""
+        if not self._calls:
+            self._since = time.monotonic() - sum(slow_s.values())
+        self._calls += len(slow_s)
+        for index, seconds in slow_s.items():
+            self._seconds[index] += seconds
+        total_s = sum(self._seconds.values())
+        if self._calls < _FEWEST_CALLS or total_s < _LEAST_S:
+            return []
+        by_index, self._seconds, self._calls = self._seconds, defaultdict(float), 0
+        if total_s < _SHARE_OF_TIME * (time.monotonic() - self._since):
+            return []
+        return [index for index, seconds in by_index.items() if seconds >= total_s / len(by_index) / 2]

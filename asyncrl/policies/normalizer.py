@@ -1,0 +1,228 @@
+"""The connector that brings observations to mean 0 and deviation 1, whatever their units.
+
+No threshold here is absolute, so scaling or shifting the observations changes nothing. A value counts for at
+most 10 deviations, so an outlier cannot spoil the statistics. A range that has moved for good replaces them.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from asyncrl.envs.spaces import BoxLeaf, ImageLeaf, Leaf, Space
+from asyncrl.episodes.chunks import Array, Chunks, Columns
+from asyncrl.episodes.episode import End
+from asyncrl.events import Event, Note, RunWarning
+from asyncrl.policies.connectors import Connector
+from asyncrl.policies.layers import Tensors
+
+_LIMIT = 10.0
+"""In deviations, as are the next three."""
+_ABSURD = 1e4
+_MOVED_AWAY = 30.0
+_SHRUNK_RANGE = 0.1
+_TAIL_SHARE = 0.02
+_REMEMBERED_STEPS = 1e6
+_WINDOW_STEPS, _SAMPLE_ROWS, _ENDLESS_STEPS = 2048, 256, 1000
+_BLOCK_NUMBERS = 1 << 18
+_COSTLY_BYTES = 32 << 20
+
+Statistics = dict[str, tuple[Tensor, Tensor]]
+"""For each leaf, the factor and the offset."""
+
+
+class Normalize(Connector):
+    """Normalises each number of each leaf that has no scale of its own, in float64, and then narrows it."""
+
+    variance_floor = 0.0
+
+    def bind(self, observations: Space, actions: Space) -> Space:
+        leaves = [leaf for leaf in observations.leaves if _has_no_scale(leaf)]
+        self._scales = {leaf.name: _Scale(leaf, self.variance_floor) for leaf in leaves}
+        self.reads, self.scales = list(self._scales), nn.ModuleList(self._scales.values())
+        self._window = _Window()
+        return observations
+
+    def forward(self, columns: Tensors) -> Tensors:
+        return {name: _normalized(columns[name], s.factor, s.offset) for name, s in self._scales.items()}
+
+    def statistics(self) -> Statistics:
+        """A copy of them as they stand, for `normalize_batch`. It is empty until there are some."""
+        return {name: (s.factor.clone(), s.offset.clone()) for name, s in self._scales.items() if s.count}
+
+    def learn_from(self, columns: Columns, chunks: Chunks) -> list[Event]:
+        if not self._scales:
+            return []
+        rows, events = chunks.step_rows, list[Event]()
+        self._window.add(columns, rows, chunks)
+        for name, scale in self._scales.items():
+            events += scale.update(columns[name], rows, self._window.sample[name])
+        if self._window.is_full:
+            for name, scale in self._scales.items():
+                events += scale.follow(self._window.sample[name])
+            self._window.clear()
+        return events
+
+
+def normalize_batch(columns: Columns, statistics: Statistics) -> Columns:
+    """The normalised columns. One that would be costly to hold twice is overwritten."""
+    normalized = {}
+    for name, (factor, offset) in statistics.items():
+        column = columns[name]
+        in_place = column.dtype == np.float32 and column.nbytes > _COSTLY_BYTES
+        normalized[name] = column if in_place else np.empty(column.shape, np.float32)
+        for block in _blocks(len(column), factor.numel()):
+            normalized[name][block] = _normalized(torch.from_numpy(column[block]), factor, offset).numpy()
+    return normalized
+
+
+def _normalized(x: Tensor, factor: Tensor, offset: Tensor) -> Tensor:
+    return torch.addcmul(offset, x, factor).clamp_(-_LIMIT, _LIMIT).float()
+
+
+class _Window:
+    """A random sample of the latest steps. It spans a whole episode, so it shows every phase of one."""
+
+    def __init__(self) -> None:
+        self._random = np.random.default_rng(0)
+        self._is_episodic = False
+        self.clear()
+
+    def clear(self) -> None:
+        self.sample: Columns = {}
+        self._keys = np.zeros(0)
+        self._steps = 0
+        self._first_steps: dict[int, int] = {}
+        self._spans_episode = False
+
+    @property
+    def is_full(self) -> bool:
+        return self._spans_episode and self._steps >= _WINDOW_STEPS
+
+    def add(self, columns: Columns, rows: Array, chunks: Chunks) -> None:
+        held = len(self._keys)
+        keys = np.concatenate([self._keys, self._random.random(len(rows))])
+        kept = np.sort(keys.argpartition(min(_SAMPLE_ROWS, len(keys) - 1))[:_SAMPLE_ROWS])
+        old, new = kept[kept < held], rows[kept[kept >= held] - held]
+        self.sample = {
+            name: np.concatenate([self.sample.get(name, column)[old], column[new]])
+            for name, column in columns.items()
+        }
+        self._keys = keys[kept]
+        self._steps += len(rows)
+        self._spans_episode = self._spans_episode or self._completes_episode(chunks)
+
+    def _completes_episode(self, chunks: Chunks) -> bool:
+        """Where episodes never end, a long stretch of one stands in."""
+        has_ended = (chunks.ends == End.TERMINATED.code) | (chunks.ends == End.TRUNCATED.code)
+        self._is_episodic |= bool(has_ended.any())
+        parts = chunks.episode_ids, chunks.starts, chunks.starts + chunks.lengths, has_ended
+        for episode_id, start, stop, ended in zip(*(part.tolist() for part in parts), strict=True):
+            first = self._first_steps.setdefault(episode_id, start)
+            if (ended and first == 0) or (not self._is_episodic and stop - first >= _ENDLESS_STEPS):
+                return True
+        return False
+
+
+class _Scale(nn.Module):
+    """The statistics of one leaf. A number that has never varied is given as 0."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+    factor: Tensor
+    offset: Tensor
+
+    def __init__(self, leaf: Leaf, variance_floor: float) -> None:
+        super().__init__()
+        self._name, self._floor = leaf.name, variance_floor
+        # The last two have a batch axis, since a tensor with no axes would not widen the observation.
+        shapes = {"count": (), "mean": leaf.shape, "variance": leaf.shape}
+        for name, shape in (shapes | dict.fromkeys(("factor", "offset"), (1, *leaf.shape))).items():
+            self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
+        self._lowest: Array | float = math.inf
+        self._highest: Array | float = -math.inf
+        """Of all the steps in the window."""
+        self._was_unfit: Array | bool = False
+        self._has_warned = False
+
+    def update(self, column: Array, rows: Array, sample: Array) -> list[Event]:
+        mean, variance = self.mean.numpy(), self.variance.numpy()
+        if not self.count:
+            mean[...], variance[...] = _robust_moments(sample)
+        limit = np.where(variance > 0, _LIMIT * np.sqrt(variance), np.inf)
+        total = squares = 0.0
+        for block in _blocks(len(rows), mean.size):
+            # NumPy reduces quickest along the axis that is contiguous, so that should be the longer one.
+            values = column.take(rows[block], 0)
+            values = np.asarray(values, np.float64, order="F" if len(values) > mean.size else "C")
+            self._lowest = np.minimum(self._lowest, values.min(0))
+            self._highest = np.maximum(self._highest, values.max(0))
+            values -= mean
+            np.minimum(np.maximum(values, -limit, out=values), limit, out=values)
+            total += values.sum(0)
+            squares += np.square(values, out=values).sum(0)
+        warnings = self._absurd_values(mean, limit * (_ABSURD / _LIMIT))
+
+        count = min(self.count.item(), _REMEMBERED_STEPS) + len(rows)
+        shift = total / count
+        variance[...] = np.maximum(0, (1 - len(rows) / count) * variance + squares / count - shift**2)
+        mean += shift
+        self.count.fill_(count)
+        self._refresh()
+        return warnings
+
+    def follow(self, sample: Array) -> list[Event]:
+        """At a window's end. Numbers that two windows in a row show to have moved take this one's moments."""
+        mean, variance = self.mean.numpy(), self.variance.numpy()
+        new_mean, new_variance = _robust_moments(sample)
+        has_left = new_variance + (new_mean - mean) ** 2 > _MOVED_AWAY**2 * variance
+        has_shrunk = (self._highest - self._lowest) ** 2 < _SHRUNK_RANGE**2 * variance
+        is_unfit = (has_left | has_shrunk) & (new_variance > 0)
+        has_moved = is_unfit & self._was_unfit
+        self._lowest, self._highest, self._was_unfit = math.inf, -math.inf, is_unfit & ~has_moved
+        if not has_moved.any():
+            return []
+        np.copyto(mean, new_mean, where=has_moved)
+        np.copyto(variance, new_variance, where=has_moved)
+        self._refresh()
+        numbers = f"{np.count_nonzero(has_moved)} of the {mean.size} numbers in {self._name}"
+        return [Note(message=f"{numbers} have moved to another range, and the normaliser has followed")]
+
+    def _absurd_values(self, mean: Array, bound: Array) -> list[Event]:
+        furthest = np.where(self._highest - mean > mean - self._lowest, self._highest, self._lowest)
+        absurd = furthest[np.abs(furthest - mean) > bound]
+        if self._has_warned or not absurd.size:
+            return []
+        self._has_warned = True
+        problem = f"{self._name} held {absurd[0]:g}, which is over {_ABSURD:,.0f} deviations from its mean"
+        return [RunWarning(message=f"{problem}. Such outliers are clipped to {_LIMIT:g} deviations")]
+
+    def _refresh(self) -> None:
+        variance = self.variance.numpy() + self._floor
+        factor = np.where(variance > 0, variance, np.inf) ** -0.5
+        self.factor.numpy()[0], self.offset.numpy()[0] = factor, -self.mean.numpy() * factor
+
+
+def _robust_moments(sample: Array) -> tuple[Array, Array]:
+    """The mean and variance, with each value held to within reach of the bulk. Rare flags count in full."""
+    ordered = np.sort(sample, 0).astype(np.float64)
+    tail = min(math.ceil(_TAIL_SHARE * len(sample)), (len(sample) - 1) // 4)
+    low, spread = ordered[tail], ordered[-1 - tail] - ordered[tail]
+    reach = np.where(spread > 0, 2 * spread, np.inf)
+    above_low = (ordered - low).clip(-reach, spread + reach)
+    return low + above_low.mean(0), above_low.var(0)
+
+
+def _blocks(rows: int, numbers: int) -> Iterator[slice]:
+    """Few enough rows at a time that their float64 copies stay small."""
+    size = max(1, _BLOCK_NUMBERS // max(1, numbers))
+    return (slice(start, start + size) for start in range(0, rows, size))
+
+
+def _has_no_scale(leaf: Leaf) -> bool:
+    return (
+        leaf.peak is None if isinstance(leaf, ImageLeaf) else isinstance(leaf, BoxLeaf) and not leaf.is_mask
+    )

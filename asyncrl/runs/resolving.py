@@ -1,0 +1,85 @@
+"""The defaults that depend on the env, and the memory that follows from them."""
+
+from typing import Any
+
+import anyio
+import torch
+from msgspec import Struct
+from msgspec.structs import replace
+
+from asyncrl.config import Config, Model
+from asyncrl.envs.roster import Roster
+from asyncrl.envs.spaces import EnvSpec
+from asyncrl.episodes.buffer.memory import free_bytes
+from asyncrl.errors import ConfigError
+from asyncrl.learner.learner import Learner, LearnerState, open_learner
+from asyncrl.policies.policy import Policy
+from asyncrl.policies.weights import SOLO, Design, Lineup
+from asyncrl.runs.lineups import starting_lineup
+
+
+class RunSize(Struct):
+    encoders: dict[str, str]
+    parameters: int
+    batch_steps: int
+    batch_bytes: int
+    checkpoint_bytes: int
+
+
+def measure_run(config: Config, spec: EnvSpec, *, atari: bool) -> RunSize:
+    """Build a new run's learner, on the CPU, to see its size. Raises `ConfigError` as the run would."""
+    config = resolved(config, spec, atari=atari)
+    state = LearnerState(starting_lineup(config, spec))
+    batch_steps, size = config.algorithm.steps_in_batch, step_bytes(state.lineup)
+    check_room_for_batches(config, size)
+
+    async def build() -> Learner:
+        async with open_learner(config, state, torch.device("cpu"), lambda _: None) as learner:
+            return learner
+
+    learner = anyio.run(build)
+    return RunSize(
+        learner.encoders(), learner.parameter_count, batch_steps, batch_steps * size, learner.state.nbytes
+    )
+
+
+def training_envs(config: Config, spec: EnvSpec) -> int:
+    """This differs from `runners.num_envs` where VectorEnvs do not fit into that."""
+    rosters = [] if config.algorithm.plays_back else Roster.for_training(config, config.seed)
+    return sum(len(roster.slots(spec.width)) for roster in rosters)
+
+
+def resolved(config: Config, spec: EnvSpec, *, atari: bool, earlier: dict[str, Any] | None = None) -> Config:
+    """`earlier` is the settings of the run's last launch, whose batch stays while the number of envs does."""
+    algorithm = config.algorithm
+    if (
+        algorithm.batch_steps is None
+        and earlier
+        and earlier.get("runners.num_envs") == config.runners.num_envs
+    ):
+        batch_steps = earlier.get("algorithm.batch_steps")
+        if isinstance(batch_steps, int) and batch_steps >= (getattr(algorithm, "minibatch_size", 0) or 0):
+            config = replace(config, algorithm=replace(algorithm, batch_steps=batch_steps))
+    images = any(agent.observation.has_images for agent in (spec.agents or {"": spec}).values())
+    algorithm = config.resolved_algorithm(images=images, atari=atari, envs=training_envs(config, spec))
+    model: Model = config.model if spec.agents is not None else Design.of(config).resolved(spec).model
+    return replace(config, algorithm=algorithm, model=model)
+
+
+def step_bytes(lineup: Lineup) -> int:
+    """About what one env step takes in a batch, if every agent that the env names acts in it."""
+    names = [name for name in lineup.roles.values() or [SOLO] if name in lineup.weights]
+    sizes = {name: Policy.restore(lineup.weights[name]).step_bytes for name in set(names)}
+    return sum(sizes[name] for name in names)
+
+
+def check_room_for_batches(config: Config, step_bytes: int) -> None:
+    """Raises `ConfigError` if those that the lag allows, and one more, would not fit in memory."""
+    batch_steps, batches = config.algorithm.steps_in_batch, min(config.algorithm.max_policy_lag, 1) + 2
+    needed, free = batches * batch_steps * step_bytes, free_bytes()
+    if needed > free:
+        raise ConfigError(
+            f"algorithm.batch_steps = {batch_steps}: with {step_bytes / 1e6:,.2f} MB in each step, {batches} "
+            f"batches need {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB of memory is free. Up to "
+            f"{free // (batches * step_bytes):,} steps would fit; or make the observations smaller"
+        )
