@@ -1,6 +1,6 @@
 """What PPO and IMPALA share: rating a batch, dealing it into minibatches, and the rest of the loss."""
 
-import operator
+import math
 from collections.abc import Iterator
 
 import torch
@@ -9,7 +9,7 @@ from torch.nn.functional import mse_loss
 
 from asyncrl.actors.thread import check_cancelled
 from asyncrl.algorithms.algorithm import Algorithm, Setup
-from asyncrl.algorithms.batch import Batch, rows_at_once, select, split, split_selected
+from asyncrl.algorithms.batch import Batch, rows_at_once, select, split
 from asyncrl.algorithms.devices import send
 from asyncrl.algorithms.schedules import value_at
 from asyncrl.episodes.chunks import MASKS
@@ -19,9 +19,11 @@ from asyncrl.policies.memory import CONTINUES
 from asyncrl.policies.own_modules import as_when_acting
 from asyncrl.seeding import derive_seed
 
+_LEAST_MINIBATCH, _MOST_MINIBATCHES = 256, 64
+
 
 class ActorCritic(Algorithm):
-    normalizes_rewards = True
+    normalizes_rewards = normalizes_minibatches = True
 
     def __init__(self, setup: Setup) -> None:
         if not hasattr(setup.policy.network, "critic"):
@@ -44,8 +46,9 @@ class ActorCritic(Algorithm):
 
     def rate(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """For each step: the policy's masked outputs, the value before it, and the value after it."""
-        pieces = []
-        for piece in split(batch.inputs, max(self.settings.minibatch_size, rows_at_once(batch.inputs))):
+        pieces, count = [], len(next(iter(batch.inputs.values())))
+        most_rows = max(self._minibatch_size(batch), rows_at_once(batch.inputs))
+        for piece in batch.input_parts(torch.arange(count, device=self.device), most_rows):
             check_cancelled()
             with as_when_acting(self.own_modules):
                 pieces.append(self.policy.network.with_critic(piece))
@@ -68,6 +71,13 @@ class ActorCritic(Algorithm):
             ]
         return results
 
+    def _minibatch_size(self, batch: Batch) -> int:
+        """It is unset where many agents may act at once."""
+        size: int = self.settings.minibatch_size or max(
+            _LEAST_MINIBATCH, math.ceil(len(batch.rows) / _MOST_MINIBATCHES)
+        )
+        return size
+
     def _minibatches(self, batch: Batch, steps: Tensors, shuffler: torch.Generator) -> Iterator[Tensors]:
         """With memory, runs of consecutive steps stay together."""
         count, run = len(batch.rows), self._run_steps
@@ -84,8 +94,9 @@ class ActorCritic(Algorithm):
         shuffled = select(steps, order)
         if run > 1:
             shuffled[CONTINUES] = rows == rows.roll(1) + 1
-        size = self.settings.minibatch_size
-        return map(operator.or_, split_selected(batch.inputs, rows, size), split(shuffled, size))
+        size = self._minibatch_size(batch)
+        for inputs, rest in zip(batch.input_parts(rows, size), split(shuffled, size), strict=True):
+            yield inputs | rest
 
     def step(self, minibatch: Tensors) -> Tensors:
         distribution = self.policy.distribution

@@ -17,7 +17,6 @@ from asyncrl.config import AlgorithmSettings, Config
 from asyncrl.episodes.chunks import Chunks
 from asyncrl.events import Event
 from asyncrl.policies.layers import Tensors
-from asyncrl.policies.normalizer import normalize_batch
 from asyncrl.policies.own_modules import own_modules
 from asyncrl.policies.policy import Policy
 
@@ -44,6 +43,8 @@ class Algorithm:
     settings: Any
     normalizes_rewards: ClassVar[bool] = False
     """Whether its rewards are divided by their running scale. Outliers are limited either way."""
+    normalizes_minibatches: ClassVar[bool] = False
+    """Whether it reads only through `Batch.input_parts`, so that a large batch need not be held twice."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup, self.policy, self.device = setup, setup.policy, setup.device
@@ -100,10 +101,13 @@ class Algorithm:
     def _learn(self, chunks: Chunks, env_steps: int, new_steps: int) -> tuple[int, Tensors]:
         statistics = self.policy.statistics()  # those that the policy acted with, but for the first batch
         self._report(self.policy.learn(chunks))
-        inputs = chunks.observations | chunks.inputs
-        inputs |= normalize_batch(inputs, statistics or self.policy.statistics())
-        chunks = replace(chunks, inputs=inputs, rewards=self.reward_scale.apply(chunks.rewards))
-        return 1, self.update(Batch.from_chunks(chunks, self.device), env_steps)
+        batch = Batch.from_chunks(
+            replace(chunks, rewards=self.reward_scale.apply(chunks.rewards)), self.device
+        )
+        batch = batch.normalized(
+            statistics or self.policy.statistics(), may_defer=self.normalizes_minibatches
+        )
+        return 1, self.update(batch, env_steps)
 
     def _measure_rewards(self, chunks: Chunks, env_steps: int) -> None:
         scale = self.reward_scale

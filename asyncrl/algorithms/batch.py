@@ -6,11 +6,13 @@ from typing import Self
 
 import torch
 from msgspec import Struct
+from msgspec.structs import replace
 from torch import Tensor
 
 from asyncrl.algorithms.devices import send
 from asyncrl.episodes.chunks import Array, Chunks
 from asyncrl.policies.layers import Tensors
+from asyncrl.policies.normalizer import Statistics, normalize_batch
 from asyncrl.policies.player import mask_tensor
 
 _ROWS_AT_ONCE, _NUMBERS_AT_ONCE = 1024, 4 << 20
@@ -20,7 +22,7 @@ class Batch(Struct):
     """S steps and their S + C observations, on the learner's device."""
 
     inputs: Tensors
-    """For each observation: what the network takes, normalised as its weights expect."""
+    """For each observation: what the network takes."""
     rows: Tensor
     """For each step: the row of its observation. The next row is the observation that followed."""
     masks: Tensor | None
@@ -30,6 +32,9 @@ class Batch(Struct):
     rewards: Tensor
     is_terminal: Tensor
     is_last: Tensor
+    pending: Statistics = {}
+    """What `inputs` have yet to be normalised with. It is empty by the time that `update` gets the batch,
+    unless the algorithm `normalizes_minibatches` and the batch is large."""
 
     @classmethod
     def from_chunks(cls, chunks: Chunks, device: torch.device) -> Self:
@@ -49,6 +54,29 @@ class Batch(Struct):
             is_last=tensor(chunks.is_last),
         )
 
+    def normalized(self, statistics: Statistics, *, may_defer: bool) -> Self:
+        device = self.rows.device
+        statistics = {
+            name: (factor.to(device), offset.to(device)) for name, (factor, offset) in statistics.items()
+        }
+        if may_defer and sum(self.inputs[name].numel() for name in statistics) > _NUMBERS_AT_ONCE:
+            return replace(self, pending=statistics)
+        return replace(self, inputs=normalize_batch(self.inputs, statistics))
+
+    def input_parts(self, rows: Tensor, most_rows: int) -> Iterator[Tensors]:
+        """`split(select(inputs, rows), most_rows)`, normalised. Later parts overwrite earlier ones."""
+        parts = rows.tensor_split(math.ceil(len(rows) / most_rows))
+        together = max(1, _NUMBERS_AT_ONCE // (most_rows * _numbers_in_row(self.inputs)))
+        held = {name: column.new_empty(0) for name, column in self.inputs.items()}
+        for start in range(0, len(parts), together):
+            group = parts[start : start + together]
+            chosen = torch.cat(group)
+            for name, column in self.inputs.items():
+                torch.index_select(column, 0, chosen, out=held[name].resize_(0))
+            normalized = normalize_batch(held, self.pending, may_overwrite=True).values()
+            pieces = (column.split_with_sizes([len(part) for part in group]) for column in normalized)
+            yield from (dict(zip(held, part, strict=True)) for part in zip(*pieces, strict=True))
+
     def discounts(self, gamma: float) -> Tensor:
         """Gamma, or 0 where the episode terminated."""
         return (~self.is_terminal).double() * gamma
@@ -63,17 +91,6 @@ def split(columns: Tensors, most_rows: int) -> list[Tensors]:
     parts = math.ceil(len(next(iter(columns.values()))) / most_rows)
     pieces = (column.tensor_split(parts) for column in columns.values())
     return [dict(zip(columns, part, strict=True)) for part in zip(*pieces, strict=True)]
-
-
-def split_selected(columns: Tensors, rows: Tensor, most_rows: int) -> Iterator[Tensors]:
-    """The parts of `split(select(columns, rows), most_rows)`, with only a few of them copied at a time."""
-    parts = rows.tensor_split(math.ceil(len(rows) / most_rows))
-    together = max(1, _NUMBERS_AT_ONCE // (most_rows * _numbers_in_row(columns)))
-    for start in range(0, len(parts), together):
-        group = parts[start : start + together]
-        sizes = [len(part) for part in group]
-        pieces = (column.split_with_sizes(sizes) for column in select(columns, torch.cat(group)).values())
-        yield from (dict(zip(columns, part, strict=True)) for part in zip(*pieces, strict=True))
 
 
 def rows_at_once(columns: Tensors) -> int:

@@ -26,10 +26,10 @@ class Optimizer:
         self._gradient, self._momentum, self._variance = (torch.zeros_like(self.weights) for _ in range(3))
         self.learning_rate = self.weights.new_zeros(()) if learning_rate is None else learning_rate
         """Change it in place, with `fill_`."""
-        self.steps = self.weights.new_zeros(())
-        """For Adam's bias correction. Skipped ones are not counted."""
+        self._counts = self.weights.new_zeros(2)
+        self.steps, self._attempts = self._counts
+        """`steps` is for Adam's bias correction, and leaves out the skipped ones."""
         self._steps_before = 0.0
-        self._skips = self.weights.new_zeros(())
         for parameter, gradient in zip(
             self._parameters, _pieces(self._gradient, self._parameters), strict=True
         ):
@@ -42,12 +42,12 @@ class Optimizer:
     def begin_batch(self) -> None:
         # The correction has long been 1 by then, and a float32 would stop counting.
         self._steps_before = self.steps.clamp_(max=_MOST_STEPS_COUNTED).item()
-        self._skips.zero_()
+        self._attempts.zero_()
 
     @property
     def all_skipped(self) -> bool:
         """Since `begin_batch`. Both wait for the device."""
-        return bool(self._skips) and self.steps.item() == self._steps_before
+        return bool(self._attempts) and self.steps.item() == self._steps_before
 
     def minimize(self, loss: Tensor) -> Tensor:
         """Take one step. Return the gradient's length before clipping: not finite if it was skipped."""
@@ -56,7 +56,7 @@ class Optimizer:
         norm: Tensor = torch.linalg.vector_norm(self._gradient)
         scale = (norm / self._max_grad_norm).clamp_(min=1)
         skipped = (scale - scale).nan_to_num_(1)  # 0 if it is finite, else 1
-        self.steps.add_(_ONE)
+        self._counts.add_(_ONE)
         torch._fused_adam_(
             [self.weights],
             [self._gradient],
@@ -75,7 +75,6 @@ class Optimizer:
             found_inf=skipped,
         )
         self.steps.sub_(skipped)
-        self._skips.add_(skipped)
         return norm
 
 

@@ -67,12 +67,10 @@ class ReplayAlgorithm(Algorithm):
         owed = self._owed.item() + warm_steps * self.settings.updates_per_step
         steps = math.floor(owed + 1e-9) if len(self.buffer) else 0
         self._owed.fill_(max(0, owed - math.floor(owed + 1e-9)))
-        results = [
-            result
-            for done in range(0, steps, self._steps_a_draw)
-            for result in self._train(min(self._steps_a_draw, steps - done), env_steps)
-        ]
-        metrics = mean_of(results) if results else {}
+        totals: Tensors = {}
+        for done in range(0, steps, self._steps_a_draw):
+            self._train(min(self._steps_a_draw, steps - done), env_steps, totals)
+        metrics = {name: total / steps for name, total in totals.items()}
         if "q_mean" in metrics:
             metrics["q_mean"] = metrics["q_mean"].double() * self.reward_scale.unit
         return steps, metrics | {"buffer_steps": torch.tensor(len(self.buffer))}
@@ -91,8 +89,11 @@ class ReplayAlgorithm(Algorithm):
             size = f"{self.settings.buffer_steps:,} steps will take {self.buffer.nbytes / 1e6:,.0f} MB"
             self.setup.emit(Note(message=f"a replay buffer of {size}"))
 
-    def _train(self, steps: int, env_steps: int) -> list[Tensors]:
-        """Many steps share one draw and one transfer, and nothing waits for the device until all are done."""
+    def _train(self, steps: int, env_steps: int, totals: Tensors) -> None:
+        """Many steps share one draw and one transfer, and nothing waits for the device until all are done.
+
+        Their metrics are added to `totals` as they go: small tensors that are kept would fragment the heap.
+        """
         settings, budget = self.settings, self.setup.config.stop.env_steps or math.inf
         drawn = self.buffer.sample(
             steps * settings.batch_size,
@@ -106,16 +107,18 @@ class ReplayAlgorithm(Algorithm):
         columns |= {_NEXT + name: column for name, column in self._inputs(drawn.next_observations).items()}
         columns |= {name: column.float() for name, column in to_tensors(numbers).items()}
         draw = {name: send(column, self.device) for name, column in columns.items()}
-        results = []
+        errors: list[Tensor] = []
         rows = _STEPS_A_BLOCK * settings.batch_size
         for start in range(0, steps * settings.batch_size, rows):
             with torch.no_grad(), as_when_acting(self.own_modules):
                 prepared = self.prepare({name: column[start : start + rows] for name, column in draw.items()})
-            results += [self.gradient_step(minibatch) for minibatch in split(prepared, settings.batch_size)]
-        errors: list[Tensor] = [result.pop("errors") for result in results if "errors" in result]
+            results = [self.gradient_step(minibatch) for minibatch in split(prepared, settings.batch_size)]
+            if "errors" in results[0]:
+                errors.append(torch.cat([result.pop("errors") for result in results]))
+            for name, mean in mean_of(results).items():
+                totals[name] = mean * len(results) + totals.get(name, 0)
         if errors and settings.priority_exponent:
             self.buffer.update_priorities(drawn.keys, torch.cat(errors).abs().add_(1e-6).cpu().numpy())
-        return results
 
     def _inputs(self, stored: Columns) -> Tensors:
         inputs = to_tensors(stored)

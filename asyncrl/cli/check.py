@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from textwrap import shorten
 
 import anyio
 from msgspec.structs import replace
@@ -11,7 +12,6 @@ from asyncrl.config.idle import idle_settings
 from asyncrl.config.records import name_of
 from asyncrl.envs.leak_hunt import Hunt, hunt
 from asyncrl.envs.preflight import Findings, examine
-from asyncrl.envs.spaces import EnvSpec
 from asyncrl.errors import ConfigError
 from asyncrl.machine import usable_cores
 from asyncrl.runs.launchers import open_launcher
@@ -20,6 +20,7 @@ from asyncrl_tui.wording import printable
 _STEP_TIMEOUT_S = 15
 _SAFETY_FACTOR = 50
 _LEAKS_SHOWN = 10
+_LONGEST_SPACE = 1000
 _WANTED_STEPS_PER_S = 5000
 _MOST_SUGGESTED = {"process": 64, "task": 256}
 _SHARING = {
@@ -43,7 +44,7 @@ def check(config: Config) -> int:
     found = anyio.run(look, backend_options={"use_uvloop": True})
     if found.traits.problem is not None:
         raise ConfigError(found.traits.problem)
-    facts = [*_facts(found), *_policy_facts(config, found.spec, atari=found.is_atari)]
+    facts = [*_facts(found), *_policy_facts(config, found)]
     problems = [*_problems(found), *(f"{sentence}." for sentence in idle_settings(config))]
     lines = [
         f"{name_of(config.env)} {'worked for a while' if found.fault else 'can be trained on'}.",
@@ -81,8 +82,8 @@ def check_leaks(config: Config, horizon: int | None) -> int:
 
 
 def _facts(found: Findings) -> Iterator[tuple[str, str]]:
-    yield "observations", " ".join(found.observation_space.split())
-    yield "actions", " ".join(found.action_space.split()) + (", masked" if found.masked else "")
+    yield "observations", shorten(found.observation_space, _LONGEST_SPACE)
+    yield "actions", shorten(found.action_space, _LONGEST_SPACE) + (", masked" if found.masked else "")
     yield "mask", _mask_text(found)
     yield "two together", _SHARING[found.traits.sharing.verdict] if found.traits.sharing else "not tried"
     yield "dtypes", "differ from the spaces" if found.wrong_dtypes else "as the spaces say"
@@ -99,11 +100,11 @@ def _mask_text(found: Findings) -> str:
     return f"from {found.mask}" + ("" if found.masked else ", though it has ruled out nothing yet")
 
 
-def _policy_facts(config: Config, spec: EnvSpec, *, atari: bool) -> Iterator[tuple[str, str]]:
+def _policy_facts(config: Config, found: Findings) -> Iterator[tuple[str, str]]:
     """Raises `ConfigError` where training would be refused."""
     from asyncrl.runs.resolving import measure_run  # it imports torch, which --leaks can do without
 
-    size = measure_run(config, spec, atari=atari)
+    size = measure_run(config, found.spec, found.traits, atari=found.is_atari)
     for place, (leaf, words) in enumerate(size.encoders.items()):
         yield "encoders" * (place == 0), f"{leaf}: {words}"
     if size.parameters:

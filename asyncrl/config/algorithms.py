@@ -12,6 +12,9 @@ from asyncrl.config.section import Section
 from asyncrl.config.values import Count, Fraction, Natural, Part, Positive, Schedule, Text, Weight
 from asyncrl.errors import ConfigError
 
+FEW_AGENTS = 8
+"""With more in each env step, defaults keep the work of an update from growing with them."""
+
 Head = Literal["stochastic", "q", "squashed"]
 """What the policy's network puts out: a distribution and a value, Q-values, or a Gaussian for tanh."""
 
@@ -31,7 +34,8 @@ class AlgorithmSettings(Section, frozen=True, kw_only=True):
     """ppo, impala, dqn, sac or bc; or your own Algorithm class."""
     batch_steps: Count | None = None
     """Env steps for each turn of the learner, over all envs. Default: 2048 for ppo and 512 for impala, or 32
-    for each env if that is more; 512 for dqn and 64 for sac, or 1 for each env; 2048 for bc."""
+    for each env if that is more; 512 for dqn and 64 for sac, or 1 for each env; 2048 for bc. Fewer where
+    over 8 agents act at once."""
     learning_rate: Schedule | None = None
     """Adam's step size."""
     anneal: bool = True
@@ -67,8 +71,10 @@ class AlgorithmSettings(Section, frozen=True, kw_only=True):
         assert self.batch_steps is not None
         return self.batch_steps
 
-    def batch_steps_for(self, envs: int) -> int:
-        return self.batch_steps or max(self.least_batch_steps, self.batch_steps_per_env * envs)
+    def batch_steps_for(self, envs: int, agents: int = 1) -> int:
+        """`agents` is how many act in each env step."""
+        least = self.least_batch_steps * FEW_AGENTS // max(agents, FEW_AGENTS)
+        return self.batch_steps or max(least, self.batch_steps_per_env * envs, 1)
 
     def check_minibatch(self, batch_steps: int) -> None:
         if (size := getattr(self, "minibatch_size", None)) is not None and size > batch_steps:
@@ -84,10 +90,12 @@ class AlgorithmSettings(Section, frozen=True, kw_only=True):
             if isinstance(points, tuple) and any(a[0] >= b[0] for a, b in pairwise(points)):
                 raise ConfigError(f"algorithm.{name} = {points}: the steps of a schedule must increase")
 
-    def resolved(self, *, images: bool, atari: bool, envs: int = 1) -> Self:
+    def resolved(self, *, images: bool, atari: bool, envs: int = 1, agents: int = 1) -> Self:
         """A copy with the defaults that depend on the env filled in."""
         defaults = {key: pair[images] for key, pair in self.usual.items()} | {"clip_rewards": atari}
-        defaults["batch_steps"] = self.batch_steps_for(envs)
+        defaults["batch_steps"] = self.batch_steps_for(envs, agents)
+        if self.batch_steps is None:
+            defaults["batch_steps"] = max(defaults["batch_steps"], getattr(self, "minibatch_size", 0) or 0)
         if "minibatch_size" in defaults:
             defaults["minibatch_size"] = min(defaults["minibatch_size"], defaults["batch_steps"])
         given = asdict(self)
@@ -96,7 +104,7 @@ class AlgorithmSettings(Section, frozen=True, kw_only=True):
 
 class _ActorCritic(AlgorithmSettings, frozen=True, kw_only=True):
     minibatch_size: Count | None = None
-    """Steps per gradient step, up to the whole batch."""
+    """Steps per gradient step, up to the whole batch. The default grows where over 8 agents act at once."""
     entropy_coef: Schedule | None = None
     """The weight of the bonus for exploring. In self-play without images, its default is 0.1."""
     value_coef: Weight = 0.5

@@ -115,7 +115,8 @@ class Runners(Section, frozen=True, kw_only=True):
     runner_class: Part = None
     """Your own subclass of asyncrl.Runner."""
     queue_steps: Count | None = None
-    """The most steps that wait for the learner. Default: all that max_policy_lag allows, up to 64 MB."""
+    """The most steps that wait for the learner. Default: all that max_policy_lag allows, or none where
+    a batch takes over 128 MB."""
     queue_mb: Positive = 512.0
     """The most megabytes that wait for the learner."""
 
@@ -245,12 +246,12 @@ class Config(Section, frozen=True, kw_only=True):
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     stop: Stop = field(default_factory=Stop)
 
-    def resolved_algorithm(self, *, images: bool, atari: bool, envs: int) -> AlgorithmSettings:
+    def resolved_algorithm(self, *, images: bool, atari: bool, envs: int, agents: int) -> AlgorithmSettings:
         algorithm = self.algorithm
         # Without exploring, self-play narrows to a few lines of play, and loses to anything else.
         if self.multi_agent.self_play and getattr(algorithm, "entropy_coef", 0) is None and not images:
             algorithm = replace(algorithm, entropy_coef=_SELF_PLAY_ENTROPY)
-        return algorithm.resolved(images=images, atari=atari, envs=envs)
+        return algorithm.resolved(images=images, atari=atari, envs=envs, agents=agents)
 
     def for_evaluation(self) -> Self:
         """The config of the evaluator's runner: its own env and number of envs, with no step left out."""

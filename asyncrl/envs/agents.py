@@ -24,6 +24,11 @@ def is_multi_agent(env: Any) -> bool:
     return callable(getattr(env, "observation_space", None))
 
 
+def takes_turns(env: Any) -> bool:
+    """Whether a multi-agent env is an AEC env, rather than a Parallel one."""
+    return hasattr(env, "last")
+
+
 def possible_agents(env: Any) -> list[Any]:
     agents = getattr(env, "possible_agents", None)
     return [] if agents is None else list(agents)
@@ -54,7 +59,7 @@ class AgentsInstance(Instance):
     ) -> None:
         super().__init__(env, spec, memory, request, final_infos)
         self._mailboxes = Mailboxes(self._board)
-        self._play = self._play_in_turn if hasattr(env, "last") else self._play_together
+        self._play = self._play_in_turn if takes_turns(env) else self._play_together
         self._awaits, self._action_masks = is_async_env(env), mask_method(env)
         self._masks_by_agent = bool(self._action_masks and signature_of(self._action_masks).parameters)
         self._kinds: dict[tuple[int, int], tuple[Kind, Any]] = {}

@@ -81,6 +81,8 @@ class Traits(msgspec.Struct):
     declared_actions: Space | None = None
     """These differ from the spec's where a wrapper hides their bounds."""
     sharing: Sharing | None = None
+    agents_at_once: int = 1
+    """The most that may act in one step, as far as the env tells."""
 
     def mismatch(self, spec: EnvSpec, made_for: EnvSpec) -> str | None:
         """Say how this env, whose `spec` is given, is unlike the one that a policy was made for, if it is."""
@@ -147,9 +149,13 @@ _encode = msgspec.msgpack.Encoder().encode
 _PREFIX = 4
 
 
-def send(connection: socket.socket, message: Request | Report) -> None:
+def framed(message: Request | Report) -> bytes:
     payload = _encode(message)
-    connection.sendall(len(payload).to_bytes(_PREFIX) + payload)
+    return len(payload).to_bytes(_PREFIX) + payload
+
+
+def send(connection: socket.socket, message: Report) -> None:
+    connection.sendall(framed(message))
 
 
 class Inbox(Generic[T]):

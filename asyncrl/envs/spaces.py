@@ -17,7 +17,8 @@ MASK_KEY, MASKS_KEY = "action_mask", "action_masks"
 
 _SUPPORTED = "Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them"
 _SMALLEST_IMAGE_SIDE = 5
-_SMALLEST_GREY_IMAGE_SIDE = 32
+_SMALLEST_CAMERA_SIDE = 32
+_BRIGHTEST_PIXEL = 255
 
 
 class _Leaf(Struct, frozen=True, tag=True):
@@ -59,6 +60,16 @@ class BoxLeaf(_Leaf, frozen=True):
 class ImageLeaf(_Leaf, frozen=True):
     peak: float | None
     """The largest magnitude of a pixel, if the space bounds it."""
+
+    @property
+    def sides(self) -> tuple[int, ...]:
+        return self.shape[-3:-1] if len(self.shape) > 2 and channels_last(self.shape) else self.shape[-2:]
+
+    @property
+    def is_picture(self) -> bool:
+        """Whether it has a pixel's range or a camera's size. Otherwise it is just a table."""
+        has_pixels = self.peak is not None and self.peak <= _BRIGHTEST_PIXEL
+        return has_pixels or min(self.sides) >= _SMALLEST_CAMERA_SIDE
 
 
 class ChoiceLeaf(_Leaf, frozen=True):
@@ -191,7 +202,7 @@ def _leaf(space: Any, role: str, path: tuple[str | int, ...]) -> Leaf:
 
 def _is_image(space: spaces.Box) -> bool:
     if len(space.shape) == 2:
-        return bool(space.dtype == np.uint8) and min(space.shape) >= _SMALLEST_GREY_IMAGE_SIDE
+        return bool(space.dtype == np.uint8) and min(space.shape) >= _SMALLEST_CAMERA_SIDE
     if len(space.shape) not in (3, 4):  # rank 4 is a stack of colour frames
         return False
     frame = space.shape[-3:]

@@ -15,7 +15,7 @@ from gymnasium.vector import VectorEnv
 from msgspec.structs import asdict
 
 from asyncrl.envs import wrappers
-from asyncrl.envs.agents import AgentsInstance, describe_agents, is_multi_agent
+from asyncrl.envs.agents import AgentsInstance, describe_agents, is_multi_agent, takes_turns
 from asyncrl.envs.board import IN_CLOSE, IN_CREATE, IN_STEP, PHASES, SharedMemory
 from asyncrl.envs.checks import BadData
 from asyncrl.envs.errands import unwrap, wrap
@@ -126,14 +126,13 @@ class Worker:
         is_shared = self._site.owns_process and len(self._instances) > 1
         if is_shared:
             self._slow_calls.begin_tick()
-        began = monotonic()
+        began, states, awaits = monotonic(), self._states, self._awaits
         for index, instance in self._instances.items():
             try:
-                if index not in self._states:
-                    await self._serve(instance)
-                elif instance.has_command:
-                    self._states[index].next_seed = instance.seed_for_generators()
-                    await self._within(index, self._serve(instance))
+                if index in states:
+                    await self._serve_within_state(index, instance)
+                elif (result := instance.call()) is not NOTHING_TO_DO:
+                    instance.record(await self._believed(result) if awaits else result)
             except BaseException as error:
                 self._report_fault(index, error)
             ended = monotonic()
@@ -141,14 +140,22 @@ class Worker:
                 done.slow_s[index] = ended - began
             began = ended
 
-    async def _serve(self, instance: Instance) -> None:
-        if (result := instance.call()) is NOTHING_TO_DO:
+    async def _serve_within_state(self, index: int, instance: Instance) -> None:
+        if not instance.has_command:
             return
-        if self._awaits:
-            result = await result
-            if self.interrupted:
-                return
-        instance.record(result)
+        state = self._states[index]
+        state.next_seed = instance.seed_for_generators()
+        with state:
+            result = instance.call()
+        if result is not NOTHING_TO_DO:
+            result = await self._within(index, self._believed(result)) if self._awaits else result
+            instance.record(result)
+
+    async def _believed(self, call: Awaitable[T]) -> T:
+        result = await call
+        if self.interrupted:
+            raise asyncio.CancelledError
+        return result
 
     async def _create(self, request: Create) -> None:
         index, identity = request.index, request.identity
@@ -308,4 +315,6 @@ def _traits(env: Any, spec: EnvSpec) -> Traits:
     if spec.agents is None:
         declared = wrappers.action_space_of(env)
         traits.declared_actions = describe(declared, declared).action
+    elif not takes_turns(env):
+        traits.agents_at_once = max(1, len(spec.agents))
     return traits

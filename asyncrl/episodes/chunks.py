@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 from numpy.typing import NDArray
 
 from asyncrl.episodes.episode import END_BY_CODE, End, Episode
@@ -16,6 +16,8 @@ Columns = dict[str, Array]
 """One array for each leaf of a space, by the leaf's name, with the same number of rows in each."""
 MASKS = "masks"
 """The name of the action masks, where they travel among other columns."""
+LARGE_BATCH_BYTES = 128_000_000
+"""From this size, memory is saved at some cost in time."""
 
 
 class Chunks(Struct, frozen=True, eq=False):
@@ -113,3 +115,23 @@ def concatenate(parts: Sequence[S]) -> S:
         return np.concatenate(fields)
 
     return type(parts[0])(*map(join, zip(*map(astuple, parts), strict=True)))
+
+
+def drain(parts: list[Chunks], on_release: Callable[[], None]) -> Chunks:
+    """As `concatenate`, but it empties the list as it goes, so that no observation is held twice."""
+    rows = sum(len(part.masks) for part in parts)
+    joined = concatenate([replace(part, observations={}, inputs={}) for part in parts])
+    for ours, like in ((joined.observations, parts[0].observations), (joined.inputs, parts[0].inputs)):
+        ours.update({name: np.empty((rows, *c.shape[1:]), c.dtype) for name, c in like.items()})
+    while parts:
+        rows -= _copy_rows(parts.pop(), joined, stop=rows)
+        on_release()
+    return joined
+
+
+def _copy_rows(part: Chunks, joined: Chunks, stop: int) -> int:
+    count = len(part.masks)
+    for ours, theirs in ((joined.observations, part.observations), (joined.inputs, part.inputs)):
+        for name, column in theirs.items():
+            ours[name][stop - count : stop] = column
+    return count

@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from asyncrl.actors.channel import Channel
+from asyncrl.actors.heap import trim_heap
 from asyncrl.actors.stopwatch import Stopwatch
 from asyncrl.actors.thread import WorkerThread
 from asyncrl.algorithms.algorithm import Setup
@@ -18,7 +19,7 @@ from asyncrl.algorithms.replay import ReplayAlgorithm
 from asyncrl.algorithms.threads import claim_thread
 from asyncrl.config import Config
 from asyncrl.episodes.buffer import EpisodesBuffer
-from asyncrl.episodes.chunks import Chunks, Columns, concatenate
+from asyncrl.episodes.chunks import LARGE_BATCH_BYTES, Chunks, Columns, drain
 from asyncrl.episodes.codec import decode
 from asyncrl.errors import ConfigError
 from asyncrl.events import Event
@@ -111,8 +112,12 @@ class Learner:
             self.busy.set(False)
 
     def _update(self, batch: list[Delivery]) -> LearnerState:
-        new_steps, experience = sum(delivery.env_steps for delivery in batch), self._decoded(batch)
+        new_steps = sum(delivery.env_steps for delivery in batch)
+        release = trim_heap if sum(delivery.size for delivery in batch) > LARGE_BATCH_BYTES else lambda: None
+        parts = self._decoded(batch)
         batch.clear()
+        joined = {name: drain(pieces, release) for name, pieces in parts.items()}
+        experience = {name: chunks for name, chunks in joined.items() if chunks.steps}
         lags = [self.state.lineup.version - chunks.versions for chunks in experience.values()]
         if (steps := sum(map(len, lags))) and not self._config.algorithm.plays_back:
             self.policy_lag = sum(int(lag.sum()) for lag in lags) / steps
@@ -127,11 +132,12 @@ class Learner:
             for name, pupil in list(self._pupils.items())[:_POLICIES_REPORTED]
             for key, value in pupil.metrics.items()
         }
-        return self._moved_on(
-            list(experience), batches=1, env_steps=new_steps, updates=max(updates, default=0)
-        )
+        changed = list(experience)
+        del joined, experience
+        release()
+        return self._moved_on(changed, batches=1, env_steps=new_steps, updates=max(updates, default=0))
 
-    def _decoded(self, batch: list[Delivery]) -> dict[str, Chunks]:
+    def _decoded(self, batch: list[Delivery]) -> dict[str, list[Chunks]]:
         parts = defaultdict(list)
         for name, spec, message in (item for delivery in batch for item in delivery.messages):
             if name not in self._pupils:
@@ -143,8 +149,7 @@ class Learner:
                     f"the agents of the policy {name!r} must have the same spaces: {difference}"
                 )
             parts[name].append(decode(message))
-        joined = {name: concatenate(pieces) for name, pieces in parts.items()}
-        return {name: chunks for name, chunks in joined.items() if chunks.steps}
+        return parts
 
     def _enrol(self, name: str, policy: Policy) -> None:
         seed = derive_seed(policy_seed(self._config.seed, name), Stream.LEARNER)

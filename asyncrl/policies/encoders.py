@@ -56,7 +56,7 @@ class Cnn(nn.Module):
         self.register_buffer("scale", torch.tensor(1 / (leaf.peak or 1), dtype=torch.float32), self._measures)
         self.register_buffer("brightest", torch.zeros((), dtype=torch.float32), self._measures)
         self._channels_last = len(leaf.shape) > 2 and channels_last(leaf.shape)
-        self._sides = leaf.shape[-3:-1] if self._channels_last else leaf.shape[-2:]
+        self._sides = leaf.sides
         self._channels = channels = leaf.size // math.prod(self._sides)
         sides, layers = self._sides, nn.Sequential()
         plan = (

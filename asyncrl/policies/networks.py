@@ -12,6 +12,7 @@ from asyncrl.policies.memory import CONTINUES, STATE, Lstm
 from asyncrl.policies.own_modules import OwnModule, width_of
 from asyncrl.policies.weights import Design
 
+_FEW_ACTIONS = 64
 _RETURN_MEMORY_BATCHES = 30
 _SMALLEST_VARIANCE = 1e-8
 """Of returns, which come in units of the rewards' own scale."""
@@ -78,18 +79,22 @@ class Critic(nn.Module):
 class Dueling(Mlp):
     """Q-values as a value plus advantages that average 0 (Wang et al., 2016)."""
 
-    baseline: Tensor
+    combine: Tensor | None
 
     def __init__(self, inputs: int, actions: int, model: Model) -> None:
         super().__init__(inputs, 1 + actions, model, output_gain=0.1)
-        baseline = torch.tensor([1] + [-1 / actions] * actions, dtype=torch.float32)[:, None]
-        self.register_buffer(
-            "baseline", baseline, persistent=False
-        )  # gives the value less the mean advantage
+        # The formula is linear, so for few actions one product can stand in for its several small calls.
+        combine = _q_values(torch.eye(1 + actions, dtype=torch.float32)) if actions <= _FEW_ACTIONS else None
+        self.register_buffer("combine", combine, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         outputs = super().forward(x)
-        return outputs[:, 1:] + outputs @ self.baseline
+        return _q_values(outputs) if self.combine is None else outputs @ self.combine
+
+
+def _q_values(outputs: Tensor) -> Tensor:
+    value, advantages = outputs[:, :1], outputs[:, 1:]
+    return value + advantages - advantages.mean(1, keepdim=True)
 
 
 class Network(nn.Module):

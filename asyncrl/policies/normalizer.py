@@ -25,9 +25,9 @@ _MOVED_AWAY = 30.0
 _SHRUNK_RANGE = 0.1
 _TAIL_SHARE = 0.02
 _REMEMBERED_STEPS = 1e6
-_WINDOW_STEPS, _SAMPLE_ROWS, _ENDLESS_STEPS = 2048, 256, 1000
+_WINDOW_STEPS, _ENDLESS_STEPS = 2048, 1000
+_SAMPLE_ROWS, _FEWEST_SAMPLE_ROWS, _SAMPLE_BYTES = 256, 64, 4 << 20
 _BLOCK_NUMBERS = 1 << 18
-_COSTLY_BYTES = 32 << 20
 
 Statistics = dict[str, tuple[Tensor, Tensor]]
 """For each leaf, the factor and the offset."""
@@ -42,7 +42,8 @@ class Normalize(Connector):
         leaves = [leaf for leaf in observations.leaves if _has_no_scale(leaf)]
         self._scales = {leaf.name: _Scale(leaf, self.variance_floor) for leaf in leaves}
         self.reads, self.scales = list(self._scales), nn.ModuleList(self._scales.values())
-        self._window = _Window()
+        row_bytes = max(1, sum(leaf.nbytes for leaf in leaves))
+        self._window = _Window(min(_SAMPLE_ROWS, max(_FEWEST_SAMPLE_ROWS, _SAMPLE_BYTES // row_bytes)))
         return observations
 
     def forward(self, columns: Tensors) -> Tensors:
@@ -58,24 +59,24 @@ class Normalize(Connector):
         rows, events = chunks.step_rows, list[Event]()
         self._window.add(columns, rows, chunks)
         for name, scale in self._scales.items():
-            events += scale.update(columns[name], rows, self._window.sample[name])
+            events += scale.update(columns[name], rows, self._window.sample(name))
         if self._window.is_full:
             for name, scale in self._scales.items():
-                events += scale.follow(self._window.sample[name])
+                events += scale.follow(self._window.sample(name))
             self._window.clear()
         return events
 
 
-def normalize_batch(columns: Columns, statistics: Statistics) -> Columns:
-    """The normalised columns. One that would be costly to hold twice is overwritten."""
-    normalized = {}
+def normalize_batch(columns: Tensors, statistics: Statistics, *, may_overwrite: bool = False) -> Tensors:
+    """The columns, with those that have statistics normalised."""
+    columns = columns.copy()
     for name, (factor, offset) in statistics.items():
-        column = columns[name]
-        in_place = column.dtype == np.float32 and column.nbytes > _COSTLY_BYTES
-        normalized[name] = column if in_place else np.empty(column.shape, np.float32)
-        for block in _blocks(len(column), factor.numel()):
-            normalized[name][block] = _normalized(torch.from_numpy(column[block]), factor, offset).numpy()
-    return normalized
+        raw = columns[name]
+        if not (may_overwrite and raw.dtype is torch.float32):
+            columns[name] = torch.empty_like(raw, dtype=torch.float32)
+        for block in _blocks(len(raw), factor.numel()):
+            columns[name][block] = _normalized(raw[block], factor, offset)
+    return columns
 
 
 def _normalized(x: Tensor, factor: Tensor, offset: Tensor) -> Tensor:
@@ -85,13 +86,13 @@ def _normalized(x: Tensor, factor: Tensor, offset: Tensor) -> Tensor:
 class _Window:
     """A random sample of the latest steps. It spans a whole episode, so it shows every phase of one."""
 
-    def __init__(self) -> None:
-        self._random = np.random.default_rng(0)
+    def __init__(self, size: int) -> None:
+        self._size, self._random = size, np.random.default_rng(0)
+        self._rows: Columns = {}
         self._is_episodic = False
         self.clear()
 
     def clear(self) -> None:
-        self.sample: Columns = {}
         self._keys = np.zeros(0)
         self._steps = 0
         self._first_steps: dict[int, int] = {}
@@ -101,16 +102,24 @@ class _Window:
     def is_full(self) -> bool:
         return self._spans_episode and self._steps >= _WINDOW_STEPS
 
+    def sample(self, name: str) -> Array:
+        return self._rows[name][: len(self._keys)]
+
     def add(self, columns: Columns, rows: Array, chunks: Chunks) -> None:
         held = len(self._keys)
         keys = np.concatenate([self._keys, self._random.random(len(rows))])
-        kept = np.sort(keys.argpartition(min(_SAMPLE_ROWS, len(keys) - 1))[:_SAMPLE_ROWS])
-        old, new = kept[kept < held], rows[kept[kept >= held] - held]
-        self.sample = {
-            name: np.concatenate([self.sample.get(name, column)[old], column[new]])
-            for name, column in columns.items()
-        }
-        self._keys = keys[kept]
+        kept = np.sort(keys.argpartition(min(self._size, len(keys) - 1))[: self._size])
+        new = kept[kept >= held]
+        # Each new row takes the place of one that leaves, or else a place that is still empty.
+        places = np.concatenate(
+            [np.setdiff1d(np.arange(held), kept, assume_unique=True), np.arange(held, len(kept))]
+        )
+        for name, column in columns.items():
+            if name not in self._rows:
+                self._rows[name] = np.empty((self._size, *column.shape[1:]), column.dtype)
+            self._rows[name][places] = column[rows[new - held]]
+        self._keys = keys[: len(kept)]
+        self._keys[places] = keys[new]
         self._steps += len(rows)
         self._spans_episode = self._spans_episode or self._completes_episode(chunks)
 
@@ -208,12 +217,16 @@ class _Scale(nn.Module):
 
 def _robust_moments(sample: Array) -> tuple[Array, Array]:
     """The mean and variance, with each value held to within reach of the bulk. Rare flags count in full."""
-    ordered = np.sort(sample, 0).astype(np.float64)
+    numbers = sample.reshape(len(sample), -1)
     tail = min(math.ceil(_TAIL_SHARE * len(sample)), (len(sample) - 1) // 4)
-    low, spread = ordered[tail], ordered[-1 - tail] - ordered[tail]
-    reach = np.where(spread > 0, 2 * spread, np.inf)
-    above_low = (ordered - low).clip(-reach, spread + reach)
-    return low + above_low.mean(0), above_low.var(0)
+    mean, variance = np.empty((2, numbers.shape[1]))
+    for block in _blocks(numbers.shape[1], len(sample)):
+        ordered = np.sort(numbers[:, block], 0).astype(np.float64)
+        low, spread = ordered[tail], ordered[-1 - tail] - ordered[tail]
+        reach = np.where(spread > 0, 2 * spread, np.inf)
+        above_low = (ordered - low).clip(-reach, spread + reach)
+        mean[block], variance[block] = low + above_low.mean(0), above_low.var(0)
+    return mean.reshape(sample.shape[1:]), variance.reshape(sample.shape[1:])
 
 
 def _blocks(rows: int, numbers: int) -> Iterator[slice]:

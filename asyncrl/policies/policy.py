@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from msgspec.structs import replace
 from torch import Tensor, nn
 
 from asyncrl.config.imports import build
-from asyncrl.envs.spaces import EnvSpec, ImageLeaf, Space
+from asyncrl.envs.spaces import EnvSpec
 from asyncrl.episodes.chunks import Chunks, Columns
 from asyncrl.errors import ConfigError
 from asyncrl.events import Event
@@ -50,7 +49,7 @@ class Policy(nn.Module):
         self._final_normalizers = [last for last in connectors[-1:] if isinstance(last, Normalize)]
         """One or none. As an attribute of its own, it would be saved twice."""
         self.from_env = Pipeline(connectors, defers_last=bool(self._final_normalizers))
-        self.inputs = self.from_env.bind(_with_scales_to_measure(spec, design, connectors), spec.action)
+        self.inputs = self.from_env.bind(design.observed(spec.observation), spec.action)
         """The space that the network sees."""
         self.distribution = ActionDistribution(spec.action, design)
         self.network = build_network(self.inputs, design, self.distribution.size, seed or 0)
@@ -223,14 +222,3 @@ def _from_env(design: Design) -> list[Connector]:
         if isinstance(connector, Normalize) and not design.measures_scales:
             connector.variance_floor = _FORMAT_1_VARIANCE_FLOOR
     return connectors
-
-
-def _with_scales_to_measure(spec: EnvSpec, design: Design, connectors: list[Connector]) -> Space:
-    """A declared bound says little of where the values lie. So only bytes go unnormalised into our CNN."""
-    space, model = spec.observation, design.model
-    is_own = model.encoder is not None or model.network is not None
-    if design.measures_scales and not is_own and any(isinstance(c, Normalize) for c in connectors):
-        for leaf in space.leaves:
-            if isinstance(leaf, ImageLeaf) and leaf.nbytes > leaf.size:
-                space = space.with_leaf(replace(leaf, peak=None))
-    return space

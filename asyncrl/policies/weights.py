@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from asyncrl.config import Config, Connectors, Model
 from asyncrl.config.algorithms import Head
-from asyncrl.envs.spaces import EnvSpec
+from asyncrl.envs.spaces import BoxLeaf, EnvSpec, ImageLeaf, Space
 from asyncrl.episodes.chunks import Columns
 
 SOLO = "policy"
@@ -27,12 +27,27 @@ class Design(Struct, frozen=True):
     variances have a floor, and it learns rewards in the env's own units."""
 
     @classmethod
-    def of(cls, config: Config) -> Self:
-        return cls(config.model, replace(config.connectors, to_learner=()), config.algorithm.head)
+    def of(cls, config: Config, *, measures_scales: bool = True) -> Self:
+        connectors = replace(config.connectors, to_learner=())
+        return cls(config.model, connectors, config.algorithm.head, measures_scales)
+
+    def observed(self, space: Space) -> Space:
+        """The space as our networks take it. Only bytes go into the CNN without being normalised."""
+        if not self.measures_scales or self.model.encoder is not None or self.model.network is not None:
+            return space
+        for leaf in space.leaves:
+            if not isinstance(leaf, ImageLeaf) or leaf.nbytes == leaf.size:
+                continue
+            if not leaf.is_picture:
+                space = space.with_leaf(BoxLeaf(leaf.name, leaf.path, leaf.shape, leaf.dtype))
+            elif self.model.normalize_observations:
+                space = space.with_leaf(replace(leaf, peak=None))
+        return space
 
     def resolved(self, spec: EnvSpec) -> Self:
         numbers = sum(leaf.size for leaf in (*spec.observation.leaves, *spec.action.leaves))
-        model = self.model.resolved(self.head, only_images=spec.observation.only_images, numbers=numbers)
+        only_images = self.observed(spec.observation).only_images
+        model = self.model.resolved(self.head, only_images=only_images, numbers=numbers)
         return replace(self, model=model)
 
 

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from asyncrl.actors.channel import Channel
 from asyncrl.actors.gate import Gate
+from asyncrl.actors.heap import trim_heap_regularly
 from asyncrl.actors.latest import Latest
 from asyncrl.actors.stopwatch import Stopwatch
 from asyncrl.actors.supervisor import unwrapped_errors
@@ -91,6 +92,7 @@ class _Outpost:
                 group.start_soon(self._obey, group)
                 group.start_soon(self._deliver)
                 group.start_soon(self._report_regularly)
+                group.start_soon(trim_heap_regularly)
                 await work(start.config, launcher, choose_device(start.device), start.roster, self._ports)
 
     async def _obey(self, group: TaskGroup) -> None:

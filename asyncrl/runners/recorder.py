@@ -188,6 +188,6 @@ class Recorder:
             self._actions,
             self._samples,
         ):
-            table.keep(rows)
+            table.keep(rows, self._size)
         self.latest = np.searchsorted(rows, self.latest)
         self._size = len(rows)

@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from asyncrl.episodes.chunks import Array, Columns
-
-_LARGE_BYTES = 128 << 20
+from asyncrl.episodes.chunks import LARGE_BATCH_BYTES, Array, Columns
 
 
 class Table:
@@ -31,11 +29,11 @@ class Table:
     def make_room(self, size: int) -> None:
         self.write(slice(0), {}, size)
 
-    def keep(self, rows: Array) -> None:
-        """Move these rows, which are in order, to the top. The last few may never have been written."""
+    def keep(self, rows: Array, size: int) -> None:
+        """Of `size` rows, move these, which are in order, to the top. The last may be unwritten."""
         written = rows[rows < self._capacity]
         for name, column in self.columns.items():
-            if column.nbytes > _LARGE_BYTES:  # a new one takes memory only as it fills
+            if size * column[0].nbytes > LARGE_BATCH_BYTES / 2:  # a new one takes memory only as it fills
                 self.columns[name] = np.zeros(column.shape, column.dtype)
             self.columns[name][: len(written)] = column.take(written, 0)
 

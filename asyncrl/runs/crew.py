@@ -21,6 +21,7 @@ from asyncrl.envs.messages import Traits
 from asyncrl.envs.pool import open_pool
 from asyncrl.envs.roster import Roster
 from asyncrl.envs.spaces import EnvSpec
+from asyncrl.episodes.chunks import LARGE_BATCH_BYTES
 from asyncrl.errors import ConfigError, EnvError, RunnerLost
 from asyncrl.events import Event, RunnerRestart, RunWarning
 from asyncrl.policies.weights import Lineup
@@ -40,7 +41,6 @@ from asyncrl.seeding import Stream, derive_seed
 _ATTEMPTS = 3
 _REST_S = 1.0
 _POLL_S = 0.005
-_USUAL_QUEUE_BYTES = 64e6
 
 Life = Callable[[Roster, Ports], Awaitable[None]]
 
@@ -96,8 +96,8 @@ class Crew:
         """Let the runners step. The size of a batch may depend on the env, so it comes only now."""
         config = self._config
         max_lag = 0 if config.deterministic else config.algorithm.max_policy_lag
-        # Large steps wait in the runners, who hold them anyway, so that they are not held twice.
-        usual_steps = min((max_lag + 1) * batch_steps, math.ceil(_USUAL_QUEUE_BYTES / max(1, step_bytes)))
+        # A large batch waits in the runners, who hold it anyway, so that it is not held twice.
+        usual_steps = 1 if batch_steps * step_bytes > LARGE_BATCH_BYTES else (max_lag + 1) * batch_steps
         self.queue.set_limits(steps=config.runners.queue_steps or usual_steps)
         self.lineup.publish(lineup)
         self.pacer.start(batch_steps, max_lag, batches)

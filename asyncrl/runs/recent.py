@@ -34,6 +34,7 @@ class StartOrder:
         """Oldest first."""
         self._clock = count(1)
         self._finished: list[tuple[int, int, Score]] = []
+        """A heap, by when each began and by its env."""
         self._not_awaited: set[int] = set()
 
     def join(self, env_indices: Iterable[int]) -> None:
@@ -52,7 +53,9 @@ class StartOrder:
             self._began[env_index] = now
             self._began.move_to_end(env_index)
         if score is not None:
-            heapq.heappush(self._finished, (now if env_index in self._not_awaited else began, now, score))
+            heapq.heappush(
+                self._finished, (now if env_index in self._not_awaited else began, env_index, score)
+            )
         return self._release()
 
     def review(self, slots: Sequence[SlotStatus]) -> list[Score]:

@@ -1,5 +1,6 @@
 """The defaults that depend on the env, and the memory that follows from them."""
 
+from contextlib import suppress
 from typing import Any
 
 import anyio
@@ -7,7 +8,9 @@ import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
-from asyncrl.config import Config, Model
+from asyncrl.config import Config
+from asyncrl.config.algorithms import FEW_AGENTS
+from asyncrl.envs.messages import Traits
 from asyncrl.envs.roster import Roster
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.episodes.buffer.memory import free_bytes
@@ -15,6 +18,8 @@ from asyncrl.errors import ConfigError
 from asyncrl.learner.learner import Learner, LearnerState, open_learner
 from asyncrl.policies.policy import Policy
 from asyncrl.policies.weights import SOLO, Design, Lineup
+from asyncrl.runs.checkpoints.resuming import History
+from asyncrl.runs.launches import by_path
 from asyncrl.runs.lineups import starting_lineup
 
 
@@ -26,11 +31,11 @@ class RunSize(Struct):
     checkpoint_bytes: int
 
 
-def measure_run(config: Config, spec: EnvSpec, *, atari: bool) -> RunSize:
+def measure_run(config: Config, spec: EnvSpec, traits: Traits, *, atari: bool) -> RunSize:
     """Build a new run's learner, on the CPU, to see its size. Raises `ConfigError` as the run would."""
-    config = resolved(config, spec, atari=atari)
+    config = resolved(config, spec, traits, History(), atari=atari)
     state = LearnerState(starting_lineup(config, spec))
-    batch_steps, size = config.algorithm.steps_in_batch, step_bytes(state.lineup)
+    batch_steps, size = config.algorithm.steps_in_batch, step_bytes(state.lineup, traits)
     check_room_for_batches(config, size)
 
     async def build() -> Learner:
@@ -49,28 +54,27 @@ def training_envs(config: Config, spec: EnvSpec) -> int:
     return sum(len(roster.slots(spec.width)) for roster in rosters)
 
 
-def resolved(config: Config, spec: EnvSpec, *, atari: bool, earlier: dict[str, Any] | None = None) -> Config:
-    """`earlier` is the settings of the run's last launch, whose batch stays while the number of envs does."""
-    algorithm = config.algorithm
-    if (
-        algorithm.batch_steps is None
-        and earlier
-        and earlier.get("runners.num_envs") == config.runners.num_envs
-    ):
-        batch_steps = earlier.get("algorithm.batch_steps")
-        if isinstance(batch_steps, int) and batch_steps >= (getattr(algorithm, "minibatch_size", 0) or 0):
-            config = replace(config, algorithm=replace(algorithm, batch_steps=batch_steps))
-    images = any(agent.observation.has_images for agent in (spec.agents or {"": spec}).values())
-    algorithm = config.resolved_algorithm(images=images, atari=atari, envs=training_envs(config, spec))
-    model: Model = config.model if spec.agents is not None else Design.of(config).resolved(spec).model
-    return replace(config, algorithm=algorithm, model=model)
+def resolved(config: Config, spec: EnvSpec, traits: Traits, history: History, *, atari: bool) -> Config:
+    """A resumed run keeps its encoders, and the sizes of its batches while it keeps its number of envs."""
+    given = _with_earlier_sizes(config, by_path(history.settings))
+    design = Design.of(config, measures_scales=history.measures_scales)
+    images = any(
+        design.observed(agent.observation).has_images for agent in (spec.agents or {"": spec}).values()
+    )
+    envs, agents = training_envs(config, spec), traits.agents_at_once
+    algorithm = given.resolved_algorithm(images=images, atari=atari, envs=envs, agents=agents)
+    if spec.agents is None:
+        return replace(config, algorithm=algorithm, model=design.resolved(spec).model)
+    if agents > FEW_AGENTS and getattr(given.algorithm, "minibatch_size", 0) is None:
+        algorithm = replace(algorithm, minibatch_size=None)  # it follows the agents that do act
+    return replace(config, algorithm=algorithm)
 
 
-def step_bytes(lineup: Lineup) -> int:
-    """About what one env step takes in a batch, if every agent that the env names acts in it."""
+def step_bytes(lineup: Lineup, traits: Traits) -> int:
+    """About what one env step takes in a batch."""
     names = [name for name in lineup.roles.values() or [SOLO] if name in lineup.weights]
     sizes = {name: Policy.restore(lineup.weights[name]).step_bytes for name in set(names)}
-    return sum(sizes[name] for name in names)
+    return sum(sorted((sizes[name] for name in names), reverse=True)[: traits.agents_at_once])
 
 
 def check_room_for_batches(config: Config, step_bytes: int) -> None:
@@ -83,3 +87,15 @@ def check_room_for_batches(config: Config, step_bytes: int) -> None:
             f"batches need {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB of memory is free. Up to "
             f"{free // (batches * step_bytes):,} steps would fit; or make the observations smaller"
         )
+
+
+def _with_earlier_sizes(config: Config, earlier: dict[str, Any]) -> Config:
+    algorithm = config.algorithm
+    if algorithm.batch_steps is not None or earlier.get("runners.num_envs") != config.runners.num_envs:
+        return config
+    unset = [key for key in ("batch_steps", "minibatch_size") if getattr(algorithm, key, 0) is None]
+    with suppress(ConfigError):  # a minibatch that has been given since may not fit
+        return replace(
+            config, algorithm=replace(algorithm, **{key: earlier.get(f"algorithm.{key}") for key in unset})
+        )
+    return config

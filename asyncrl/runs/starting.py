@@ -76,14 +76,14 @@ class Start(Struct):
 
 def prepare_start(config: Config, spec: EnvSpec, traits: Traits, history: History, *, atari: bool) -> Start:
     """Blocks on the disk. Raises `ConfigError` if the run cannot begin, or cannot continue what is stored."""
-    stored, earlier = history.latest, by_path(history.settings)
+    stored = history.latest
     if stored is not None:
         check_spaces(stored, spec, traits)
-    if traits.problem is not None and (stored is None or stored.design.measures_scales):
+    if traits.problem is not None and history.measures_scales:
         raise ConfigError(traits.problem)
-    config = resolved(config, spec, atari=atari, earlier=earlier)
+    config = resolved(config, spec, traits, history, atari=atari)
     record = record_of(config)
-    changes = Changes(earlier, by_path(record))
+    changes = Changes(by_path(history.settings), by_path(record))
     if stored is None:
         state = LearnerState(starting_lineup(config, spec))
     else:
@@ -91,7 +91,7 @@ def prepare_start(config: Config, spec: EnvSpec, traits: Traits, history: Histor
         state = replace(state, lineup=starting_lineup(config, spec, state.lineup))
         if changes.of_env and not isinstance(config.algorithm, ReplaySettings):
             state = _without_reward_scales(state)
-    size = step_bytes(state.lineup)
+    size = step_bytes(state.lineup, traits)
     check_room_for_batches(config, size)
     opponents, envs = evaluation_opponents(config), training_envs(config, spec)
     return Start(config, record, changes, state, opponents, envs, size, traits.problem)

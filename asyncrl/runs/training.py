@@ -10,6 +10,7 @@ import anyio
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
+from asyncrl.actors.heap import trim_heap_regularly
 from asyncrl.actors.thread import run_in_thread
 from asyncrl.algorithms.devices import choose_device
 from asyncrl.algorithms.threads import single_threaded
@@ -101,6 +102,7 @@ class Training:
             async with anyio.create_task_group() as background:
                 background.start_soon(self._reviews.evaluator.serve)
                 background.start_soon(self._report_regularly)
+                background.start_soon(trim_heap_regularly)
                 with self._learning:
                     async with anyio.create_task_group() as group:
                         group.start_soon(self.crew.run)

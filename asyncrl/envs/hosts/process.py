@@ -18,7 +18,7 @@ from asyncrl.envs.board import SharedMemory
 from asyncrl.envs.hosts.connection import OnReport
 from asyncrl.envs.hosts.logs import HostLog
 from asyncrl.envs.hosts.spawn import STACK_SIGNAL, Spawn
-from asyncrl.envs.messages import Exited, Inbox, Report, Request, Started, send
+from asyncrl.envs.messages import Exited, Inbox, Report, Request, Started, framed
 
 _STACK_DUMP_S = 0.05
 _TEMPLATE_EXIT_S = 4.0
@@ -97,6 +97,7 @@ class ProcessConnection:
         self._socket = template.spawn(memory, log)
         self._inbox: Inbox[Report] = Inbox(Report)
         self._pid: int | None = None
+        self._unsent = memoryview(b"")
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._socket.fileno(), self._read)
 
@@ -111,8 +112,10 @@ class ProcessConnection:
         return False
 
     def send(self, request: Request) -> None:
-        with suppress(ConnectionError):  # the exit is reported by `_read`
-            send(self._socket, request)
+        self._unsent = memoryview(framed(request))
+        self._write()
+        if self._unsent:  # as the spaces of a thousand agents, or a large argument, can be
+            self._loop.add_writer(self._socket.fileno(), self._write_rest)
 
     def interrupt(self) -> None:
         self._signal(signal.SIGTERM)
@@ -125,12 +128,26 @@ class ProcessConnection:
 
     def abandon(self) -> None:
         self._loop.remove_reader(self._socket.fileno())
+        self._loop.remove_writer(self._socket.fileno())
         self._socket.close()
 
     def _signal(self, number: int) -> None:
         if self._pid is not None:
             with suppress(ProcessLookupError):
                 os.kill(self._pid, number)
+
+    def _write(self) -> None:
+        try:
+            self._unsent = self._unsent[self._socket.send(self._unsent, socket.MSG_DONTWAIT) :]
+        except BlockingIOError:
+            pass
+        except ConnectionError:  # the exit is reported by `_read`
+            self._unsent = self._unsent[:0]
+
+    def _write_rest(self) -> None:
+        self._write()
+        if not self._unsent:
+            self._loop.remove_writer(self._socket.fileno())
 
     def _read(self) -> None:
         try:

@@ -25,6 +25,10 @@ class History(Struct):
     settings: bytes = b""
     """The record of the launch that saved `latest`."""
 
+    @property
+    def measures_scales(self) -> bool:
+        return self.latest is None or self.latest.design.measures_scales
+
 
 def read_history(config: Config, run_dir: Path, warn: Callable[[str], None]) -> History:
     """Raises `ConfigError`, naming the key, if `config` cannot continue the run that is stored there."""
@@ -35,7 +39,7 @@ def read_history(config: Config, run_dir: Path, warn: Callable[[str], None]) -> 
                 f"{run_dir} has a best checkpoint, and none to continue from: use another run_dir"
             )
         return History()
-    design = Design.of(config)
+    design = Design.of(config, measures_scales=latest.design.measures_scales)
     ours = store_design(design.resolved(latest.spec) if latest.spec.agents is None else design)
     pairs = {
         "env": (short_name(name_of(config.env)), short_name(latest.env)),
