@@ -1,8 +1,14 @@
 """What this process may use of the machine."""
 
+import errno
 import math
 import os
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from asyncrl.errors import AsyncRLError
 
 _CGROUP_CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
 
@@ -15,3 +21,18 @@ def usable_cores() -> int:
         if quota != "max":
             return min(cores, math.ceil(int(quota) / int(period)))
     return cores
+
+
+@contextmanager
+def explained_file_limit() -> Iterator[None]:
+    """Running out of file descriptors becomes an `AsyncRLError` that names the fix."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.EMFILE:
+            raise
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        raise AsyncRLError(
+            f"too many open files, with a limit of {limit:,}: raise `ulimit -n`, or use fewer hosts "
+            "(a higher runners.envs_per_host, or a lower runners.num_envs)"
+        ) from error

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from asyncrl.cli.flags import config_from, document_settings, overrides_from
 from asyncrl.errors import AsyncRLError, ConfigError
+from asyncrl.machine import explained_file_limit
 from asyncrl.streams import forgive_lost_output
 
 _FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
@@ -23,7 +24,8 @@ class _Parser(argparse.ArgumentParser):
 def main() -> NoReturn:
     forgive_lost_output()
     try:
-        status = _dispatch(sys.argv[1:])
+        with explained_file_limit():
+            status = _dispatch(sys.argv[1:])
     except (AsyncRLError, OSError) as error:
         from asyncrl_tui.wording import printable
 

@@ -15,6 +15,7 @@ from asyncrl.actors.thread import WorkerThread, run_in_thread
 from asyncrl.config import Config
 from asyncrl.errors import AsyncRLError, ConfigError
 from asyncrl.events import Event, RunEnd, RunWarning, StopReason, Summary
+from asyncrl.machine import explained_file_limit
 from asyncrl.runs.checkpoints.resuming import read_history
 from asyncrl.runs.folder import RunFolder, open_run_folder
 from asyncrl.runs.hub import EventHub
@@ -56,7 +57,7 @@ class Lifecycle:
     async def _train(self, launchers: Launchers, folder: RunFolder) -> None:
         reason: StopReason = "cancelled"
         try:
-            with unwrapped_errors():
+            with explained_file_limit(), unwrapped_errors():
                 warnings: list[str] = []
                 history = await run_in_thread(read_history, self._config, folder.path, warnings.append)
                 for message in warnings:
