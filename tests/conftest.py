@@ -74,6 +74,22 @@ def small(env, **overrides):
     return asyncrl.Config(**merge(settings, overrides))
 
 
+def learned(env, env_steps=2048, **overrides):
+    """The summary of a short, repeatable training that ends with an evaluation."""
+    settings = {
+        "algorithm": {"batch_steps": 256, "epochs": 10},
+        "runners": {"env_mode": "inline"},
+        "evaluation": {"interval_steps": 10**9},
+        "stop": {"env_steps": env_steps},
+        "deterministic": True,
+    }
+    return asyncrl.run(small(env, **merge(settings, overrides)))
+
+
+def messages(kind):
+    return "\n".join(event["message"] for event in logged(kind))
+
+
 FOREVER = {"env_steps": 10**9}
 
 

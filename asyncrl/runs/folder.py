@@ -1,6 +1,7 @@
 """The run folder."""
 
 import fcntl
+import itertools
 import os
 import re
 import shutil
@@ -141,3 +142,9 @@ def _new_folder(config: Config) -> Path:
             continue
         return path
     raise AssertionError
+
+
+def set_aside(path: Path) -> Path:
+    """Add the first free number to the file's name, and return its new path."""
+    paths = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(1))
+    return path.rename(next(candidate for candidate in paths if not candidate.exists()))

@@ -46,7 +46,7 @@ class Start(Struct):
 
     @property
     def trains(self) -> bool:
-        return self.batches != 0
+        return _has_steps_left(self.config, self.state)
 
     def remarks(self) -> Iterator[Event]:
         algorithm, budget = self.config.algorithm, self.config.stop.env_steps
@@ -62,11 +62,8 @@ class Start(Struct):
             yield RunWarning(
                 message="nothing will be trained: stop.env_steps is within algorithm.warmup_steps"
             )
-        if isinstance(algorithm, ReplaySettings):
-            if self.trains and self.changes.of_env:
-                advice = "If its steps no longer hold, stop the run and remove checkpoints/replay.bin"
-                yield Note(message=f"the replay from the earlier env_config is still trained on. {advice}")
-        elif algorithm.steps_in_batch < _FEWEST_STEPS_AN_ENV * self.envs:
+        is_on_policy = not isinstance(algorithm, ReplaySettings)
+        if is_on_policy and algorithm.steps_in_batch < _FEWEST_STEPS_AN_ENV * self.envs:
             yield Note(
                 message="algorithm.batch_steps leaves each env so few steps that advantages cannot look ahead"
             )
@@ -89,12 +86,16 @@ def prepare_start(config: Config, spec: EnvSpec, traits: Traits, history: Histor
     else:
         state = learner_state_from(stored, config)
         state = replace(state, lineup=starting_lineup(config, spec, state.lineup))
-        if changes.of_env and not isinstance(config.algorithm, ReplaySettings):
+        if changes.of_env and _has_steps_left(config, state):
             state = _without_reward_scales(state)
     size = step_bytes(state.lineup, traits)
     check_room_for_batches(config, size)
     opponents, envs = evaluation_opponents(config), training_envs(config, spec)
     return Start(config, record, changes, state, opponents, envs, size, traits.problem)
+
+
+def _has_steps_left(config: Config, state: LearnerState) -> bool:
+    return config.stop.env_steps is None or state.env_steps < config.stop.env_steps
 
 
 def _without_reward_scales(state: LearnerState) -> LearnerState:

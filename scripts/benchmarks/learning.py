@@ -49,7 +49,7 @@ class Curve(asyncrl.Callbacks):
         self.points = []
 
     def on_update_end(self, update):
-        if update.episodes >= 20:
+        if update.episodes >= 20 and update.episode_return is not None:
             self.points.append((update.env_steps, update.episode_return))
 
 

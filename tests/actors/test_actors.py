@@ -7,6 +7,7 @@ import pytest
 from asyncrl.actors.channel import Channel
 from asyncrl.actors.supervisor import Backoff, supervise
 from asyncrl.actors.thread import WorkerThread, check_cancelled
+from asyncrl.errors import ConfigError
 
 pytestmark = pytest.mark.anyio
 
@@ -59,12 +60,11 @@ async def test_a_supervisor_restarts_and_then_gives_up():
 
     async def fail():
         async with anyio.create_task_group():
-            raise KeyError(len(restarts))
+            raise kind(len(restarts))
 
-    with pytest.raises(KeyError, match="2"):
-        await supervise(fail, progress=lambda: 0, on_restart=restarts.append, fatal=OSError, attempts=3)
-    with pytest.raises(KeyError, match="2"):
-        await supervise(fail, progress=lambda: 0, on_restart=restarts.append, fatal=KeyError, attempts=3)
+    for kind in (KeyError, ConfigError):  # the second is raised on purpose, and passes through
+        with pytest.raises(kind, match="2"):
+            await supervise(fail, progress=lambda: 0, on_restart=restarts.append, attempts=3)
     assert len(restarts) == 2
 
 

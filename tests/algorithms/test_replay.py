@@ -92,7 +92,8 @@ def test_q_values_bootstrap_through_truncation_and_only_from_allowed_actions(env
         )
     )
     q = asyncrl.load_policy("run").network({"observation": torch.ones(1, 1)})
-    assert q[0].tolist() == pytest.approx(values, abs=0.1)
+    unit = logged("progress")[-1]["metrics"]["reward_scale"]
+    assert (q[0] * unit).tolist() == pytest.approx(values, abs=0.1)
 
 
 def test_sac_learns():

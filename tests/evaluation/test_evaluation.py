@@ -68,10 +68,11 @@ async def test_an_endless_or_hung_env_times_out_while_training_goes_on(env, trou
 
 
 async def test_an_env_that_cannot_be_evaluated_fails_the_result_and_not_the_run():
-    settings = {"interval_steps": 10_000, "env_config": {"faults": [{"at_call": 2}]}, "duration": 1}
+    faults = [{"phase": "reset", "probability": 1.0}]
+    settings = {"interval_steps": 10_000, "env_config": {"faults": faults}, "duration": 1}
     summary = await asyncrl.train(small(toys.faulty, evaluation=settings, runners={"env_mode": "inline"}))
     [result] = logged("evaluation")
-    assert (result["status"], result["return_mean"], result["crashed_episodes"]) == ("failed", None, 100)
+    assert (result["status"], result["return_mean"], result["episodes"]) == ("failed", None, 0)
     assert (summary.stop_reason, summary.eval_return, summary.env_restarts) == ("env_steps", None, 0)
     assert all(event["in_evaluation"] for event in logged("env_fault"))
 
@@ -81,7 +82,9 @@ async def test_episodes_that_cannot_be_finished_are_not_replaced_by_short_ones()
         return asyncrl.inject_faults(toys.ShortOrLong(), asyncrl.Fault(at_call=50))
 
     result = await evaluate(env, toys.Constant, runners={"env_mode": "inline"})
-    assert result.status == "failed"
+    assert (result.status, result.episodes) == ("complete", 10)
+    assert 5 < result.return_mean < 50
+    assert 0 < result.crash_rate < 1
 
 
 async def test_a_hang_in_an_evaluation_that_gives_way_does_not_hold_up_the_final_one(ledger):
@@ -141,14 +144,23 @@ async def test_evaluating_on_request_during_and_after_the_run():
         assert (await trainer.evaluate()).env_steps == result.env_steps
 
 
-def test_by_default_evaluation_takes_a_twentieth_of_the_time():
-    schedule, seconds, spent = Schedule(None, 0), 0.0, 0.0
-    while seconds < 10_000:
-        seconds += 0.1
-        if schedule.due(0, seconds):
-            seconds, spent = seconds + 3, spent + 3
-            schedule.spent(3, seconds)
-    assert spent / seconds == pytest.approx(0.05, abs=0.001)
+def scheduled(speed_meanwhile, length_s, until_s):
+    """When the evaluations begin, for a training of 1,000 steps a second."""
+    schedule, steps, seconds, starts = Schedule(None, 0), 0, 0.0, []
+    while seconds < until_s:
+        steps, seconds = steps + 100, seconds + 0.1
+        if schedule.due(steps, seconds):
+            starts.append(seconds)
+            schedule.begin(steps, seconds)
+            steps, seconds = steps + round(1000 * speed_meanwhile * length_s), seconds + length_s
+            schedule.end(steps, seconds)
+    return starts
+
+
+@pytest.mark.parametrize("speed_meanwhile", [0, 0.5])
+def test_by_default_evaluation_costs_training_a_twentieth_of_its_time(speed_meanwhile):
+    lost_s = len(scheduled(speed_meanwhile, 3, 10_000)) * 3 * (1 - speed_meanwhile)
+    assert lost_s / 10_000 == pytest.approx(0.05, abs=0.001)
 
 
 async def test_it_is_greedy_by_default_and_leaves_the_normaliser_alone(ledger):

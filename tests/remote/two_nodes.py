@@ -48,7 +48,7 @@ async def main(cluster, worker, ledger):
     assert not ray.is_initialized()
     for event in logged("progress"):
         assert event["env_steps"] - 64 * event["updates"] <= 2 * 64
-        assert event["episode_return"] == 3
+    assert {event["episode_return"] for event in logged("progress")} - {None} == {3}
     await until(lambda: not any(is_running(entry["pid"]) for entry in toys.read_ledger(ledger, "create")))
 
 

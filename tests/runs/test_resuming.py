@@ -62,9 +62,10 @@ async def test_a_last_save_that_fails_is_an_error():
             Path("run/checkpoints").touch()
 
 
-async def test_the_best_score_survives_a_resume():
+async def test_the_best_score_survives_a_resume(monkeypatch):
+    evaluation = {"interval_steps": 10_000}
     for steps, length in ((64, 9), (128, 4)):
-        evaluation = {"interval_steps": 10_000, "env_config": {"length": length}}
+        monkeypatch.setattr(toys.Constant.__init__, "__defaults__", (length, False))
         await asyncrl.train(
             small(toys.Constant, evaluation=evaluation, runners=INLINE, stop={"env_steps": steps})
         )
@@ -122,7 +123,7 @@ async def test_a_damaged_checkpoint_falls_back_loudly(damage):
     [
         (b"junk", "no checkpoint can be loaded"),
         (
-            msgspec.msgpack.encode({"magic": "asyncrl checkpoint", "version": 2, "crc32": 2, "payload": b""}),
+            msgspec.msgpack.encode({"magic": "asyncrl checkpoint", "version": 9, "crc32": 2, "payload": b""}),
             "newer",
         ),
     ],

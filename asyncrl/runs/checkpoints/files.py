@@ -4,7 +4,6 @@ A file is MessagePack: a version, a checksum, and a payload of plain data and ra
 unpickles nothing and imports nothing.
 """
 
-import itertools
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -17,7 +16,7 @@ from asyncrl.envs.spaces import EnvSpec
 from asyncrl.episodes.packing import PackedArray
 from asyncrl.episodes.score import Standing
 from asyncrl.errors import ConfigError, FormatError
-from asyncrl.runs.folder import write_atomically
+from asyncrl.runs.folder import write_atomically, set_aside
 from asyncrl.runs.tally import Counts
 
 CHECKPOINT_VERSION = 2
@@ -110,10 +109,7 @@ class Checkpoints:
 
     def retire_best(self) -> Path | None:
         """Keep it under another name, and return that."""
-        if not self.best_path.exists():
-            return None
-        paths = (self.best_path.with_stem(f"best-{number}") for number in itertools.count(1))
-        return self.best_path.rename(next(path for path in paths if not path.exists()))
+        return set_aside(self.best_path) if self.best_path.exists() else None
 
     def latest(self, warn: Callable[[str], None]) -> Stored | None:
         """The newest that is whole, or None if there are none. Raises `FormatError` if all are damaged."""

@@ -46,12 +46,14 @@ class Keeper:
         self._turn = asyncio.Lock()
         self._final: Path | None = None
 
-    async def attend(self, learner: Learner, config: Config) -> None:
+    async def attend(self, learner: Learner, config: Config, *, same_env: bool) -> None:
         """Keep this learner's replay from now on, and give it back what it had."""
         self._learner, warnings = learner, list[str]()
         self._replay = ReplayFile(self._run_dir, config)
         if learner.buffers and learner.state.env_steps:
-            await learner.thread.run(self._replay.load, learner.buffers, warnings.append)
+            await learner.thread.run(
+                partial(self._replay.load, learner.buffers, warnings.append, same_env=same_env)
+            )
         for message in warnings:
             self._emit(RunWarning(message=message))
 
@@ -65,7 +67,7 @@ class Keeper:
                 partial(run_in_thread, self._checkpoints.save, stored, self._settings.keep)
             )
             if with_replay and self._learner is not None and self._learner.buffers:
-                await self._with_room(partial(self._learner.thread.run, self._save_replay, self._learner))
+                await self._learner.thread.run(self._save_replay, self._learner)
         await self._announce(CheckpointSaved(path=str(path), env_steps=stored.env_steps))
         return path
 

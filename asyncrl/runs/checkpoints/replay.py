@@ -11,7 +11,7 @@ from asyncrl.config.records import plain, short_name
 from asyncrl.episodes.buffer import EpisodesBuffer
 from asyncrl.episodes.framing import Format
 from asyncrl.errors import FormatError
-from asyncrl.runs.folder import atomically
+from asyncrl.runs.folder import atomically, set_aside
 
 _FORMAT = Format("replay file", b"asyncrl-replays", 1)
 
@@ -40,13 +40,19 @@ class ReplayFile:
                 for buffer in filled.values():
                     buffer.save(file)
 
-    def load(self, buffers: dict[str, EpisodesBuffer], warn: Callable[[str], None]) -> None:
+    def load(
+        self, buffers: dict[str, EpisodesBuffer], warn: Callable[[str], None], *, same_env: bool
+    ) -> None:
+        """Steps that no longer hold are not loaded. Their file is kept under another name."""
         try:
             with self._path.open("rb") as file:
                 header = _FORMAT.read_header(file, _Header)
-                for key in (key for key, value in self._sources.items() if header.sources.get(key) != value):
-                    return warn(f"the run goes on without its earlier replay, since {key} has changed")
-                for name in header.policies:
-                    buffers.get(name, EpisodesBuffer(1)).load(file)
+                changed = [key for key, value in self._sources.items() if header.sources.get(key) != value]
+                if same_env and not changed:
+                    for name in header.policies:
+                        buffers.get(name, EpisodesBuffer(1)).load(file)
+                    return
+            reason = f"{[*changed, 'env_config'][0]} has changed. It is kept as {set_aside(self._path)}"
         except (FormatError, OSError) as error:
-            warn(f"the run goes on without its earlier replay, since {self._path} cannot be read: {error}")
+            reason = f"{self._path} cannot be read: {error}"
+        warn(f"the run goes on without its earlier replay, since {reason}")
