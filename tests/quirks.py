@@ -344,3 +344,9 @@ class GlobalRandom(Cue):
 class SlowStart(Cue):
     def __init__(self, build_s=0):
         time.sleep(build_s)
+
+
+class SlowFailure(Cue):
+    def step(self, action):
+        time.sleep(0.4)
+        raise ConnectionError("the simulator does not answer")

@@ -99,7 +99,7 @@ class Algorithm:
         return updates, metrics | {"learning_rate": self.optimizer.learning_rate}
 
     def _learn(self, chunks: Chunks, env_steps: int, new_steps: int) -> tuple[int, Tensors]:
-        statistics = self.policy.statistics()  # those that the policy acted with, but for the first batch
+        statistics = self.policy.statistics()  # from before this batch, unless it is the first
         self._report(self.policy.learn(chunks))
         batch = Batch.from_chunks(
             replace(chunks, rewards=self.reward_scale.apply(chunks.rewards)), self.device

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import asyncrl
 from asyncrl.algorithms.sac import SAC
 from tests import quirks
-from tests.conftest import learned, logged, messages, small
+from tests.conftest import learned, logged, messages
 
 _REPLAY = {"warmup_steps": 256, "batch_steps": 64, "batch_size": 64, "learning_rate": 0.003}
 ALGORITHMS = {
@@ -131,6 +131,6 @@ def test_critics_that_skip_every_step_end_the_run(monkeypatch):
 
 
 def test_the_default_batch_grows_with_the_envs(batches):
-    runners = {"num_envs": 2048, "env_mode": "inline"}
-    asyncrl.run(small(quirks.Cue, runners=runners, algorithm={"batch_steps": None, "minibatch_size": 2048}))
+    runners, settings = {"num_envs": 2048, "env_mode": "inline"}, {"epochs": 1}
+    asyncrl.run(asyncrl.Config(env=quirks.Cue, runners=runners, algorithm=settings, stop={"env_steps": 1}))
     assert np.median(np.concatenate([chunks.lengths for chunks in batches])) == quirks.Cue.steps

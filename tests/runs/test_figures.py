@@ -60,7 +60,7 @@ def test_a_copied_runs_config_trains_the_copy():
 
 
 def test_a_run_that_never_takes_a_step_fails_when_its_time_is_up():
-    config = small(toys.faulty, env_config={"faults": [{"probability": 1.0}]}, stop={"seconds": 0.5})
+    config = small(quirks.SlowFailure, stop={"seconds": 1})
     with pytest.raises(asyncrl.EnvError):
         asyncrl.run(config)
     assert logged("env_fault")
