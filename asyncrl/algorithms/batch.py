@@ -9,8 +9,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor
 
+from asyncrl.actors.heap import trim_heap
 from asyncrl.algorithms.devices import send
-from asyncrl.episodes.chunks import Array, Chunks
+from asyncrl.episodes.chunks import LARGE_BATCH_BYTES, Array, Chunks
 from asyncrl.policies.layers import Tensors
 from asyncrl.policies.normalizer import Statistics, normalize_batch
 from asyncrl.policies.player import mask_tensor
@@ -68,7 +69,10 @@ class Batch(Struct):
         parts = rows.tensor_split(math.ceil(len(rows) / most_rows))
         together = max(1, _NUMBERS_AT_ONCE // (most_rows * _numbers_in_row(self.inputs)))
         held = {name: column.new_empty(0) for name, column in self.inputs.items()}
+        is_large = rows.is_cpu and sum(column.nbytes for column in self.inputs.values()) > LARGE_BATCH_BYTES
         for start in range(0, len(parts), together):
+            if is_large:
+                trim_heap()  # or the holes that each part's work leaves would add up
             group = parts[start : start + together]
             chosen = torch.cat(group)
             for name, column in self.inputs.items():

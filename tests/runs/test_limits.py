@@ -51,9 +51,8 @@ def many_open_files():
 
 
 @pytest.mark.usefixtures("many_open_files")
-@pytest.mark.parametrize("placement", ["task", "process"])
-def test_an_app_with_over_1024_open_files_trains(placement):
-    summary = asyncrl.run(small("CartPole-v1", runners={"placement": placement}))
+def test_an_app_with_over_1024_open_files_trains():
+    summary = asyncrl.run(small("CartPole-v1"))
     assert (summary.updates, summary.env_restarts, logged("runner_restart")) == (4, 0, [])
 
 

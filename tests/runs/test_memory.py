@@ -41,7 +41,6 @@ def test_large_observations_take_at_most_three_batches():
         runners={"num_envs": 16},
         stop={"env_steps": 4 * steps},
     )
-    print(extra / (steps * floats * 4))
     assert 1 < extra / (steps * floats * 4) <= 3
 
 
