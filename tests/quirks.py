@@ -350,3 +350,11 @@ class SlowFailure(Cue):
     def step(self, action):
         time.sleep(0.4)
         raise ConnectionError("the simulator does not answer")
+
+
+class Busy(Cue):
+    def step(self, action):
+        until = time.process_time() + 0.01
+        while time.process_time() < until:
+            pass
+        return super().step(action)

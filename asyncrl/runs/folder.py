@@ -1,7 +1,7 @@
 """The run folder."""
 
+import errno
 import fcntl
-import itertools
 import os
 import re
 import shutil
@@ -146,5 +146,9 @@ def _new_folder(config: Config) -> Path:
 
 def set_aside(path: Path) -> Path:
     """Add the first free number to the file's name, and return its new path."""
-    paths = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(1))
+    paths = (path.with_stem(f"{path.stem}-{number}") for number in count(1))
     return path.rename(next(candidate for candidate in paths if not candidate.exists()))
+
+
+def is_disk_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)

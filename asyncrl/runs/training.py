@@ -34,7 +34,7 @@ from asyncrl.runs.checkpoints.resuming import History
 from asyncrl.runs.checkpoints.saving import store
 from asyncrl.runs.crew import Crew
 from asyncrl.runs.desk import Desk
-from asyncrl.runs.folder import RunFolder
+from asyncrl.runs.folder import RunFolder, is_disk_full
 from asyncrl.runs.hub import EventHub
 from asyncrl.runs.launchers import Launchers
 from asyncrl.runs.odometer import Odometer
@@ -246,8 +246,12 @@ class Training:
     async def _write_episodes(self, learner: Learner, batch: list[Delivery]) -> None:
         try:
             await learner.thread.run(self._recordings.write, batch)
-        except OSError as error:  # a full disk costs the rest of the recording, not the run
-            await self._make_room(str(error))
+        except OSError as error:  # it costs the rest of the recording, not the run
+            if is_disk_full(error):
+                await self._make_room(str(error))
+            else:
+                self._recordings.has_stopped = True
+                self._emit(RunWarning(message=f"the recording has stopped: {error}"))
 
     async def _make_room(self, cause: str = "the disk has no room for a checkpoint") -> bool:
         """The recording gives way to the weights. Return whether it had anything to give."""

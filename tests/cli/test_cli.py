@@ -161,6 +161,23 @@ def test_check_finds_what_is_wrong_with_an_env(command):
 
 
 @pytest.mark.parametrize(
+    ("env", "findings"),
+    [
+        (
+            "MaskMethod",
+            ["from action_masks()", "do not disturb", "normalised", "9,289", "2,048 steps, 106 KB"],
+        ),
+        ("StatePerProcess", ["none found", "changes the other's rewards", "envs_per_host = 1"]),
+        ("Busy", ["runners.num_envs = 16\n"]),
+    ],
+)
+def test_check_reports_what_training_would_do_and_advises_soundly(env, findings, command, monkeypatch):
+    monkeypatch.setattr("asyncrl.cli.check.usable_cores", lambda: 2, raising=False)
+    status, out, _ = command("check", f"tests.quirks:{env}")
+    assert (status, [text for text in findings if text not in out]) == (0, [])
+
+
+@pytest.mark.parametrize(
     "env",
     [
         "Taxi-v4",

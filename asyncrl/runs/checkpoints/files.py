@@ -16,7 +16,7 @@ from asyncrl.envs.spaces import EnvSpec
 from asyncrl.episodes.packing import PackedArray
 from asyncrl.episodes.score import Standing
 from asyncrl.errors import ConfigError, FormatError
-from asyncrl.runs.folder import write_atomically, set_aside
+from asyncrl.runs.folder import set_aside, write_atomically
 from asyncrl.runs.tally import Counts
 
 CHECKPOINT_VERSION = 2

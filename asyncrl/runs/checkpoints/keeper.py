@@ -1,7 +1,6 @@
 """Saves a run's checkpoints, off the training path."""
 
 import asyncio
-import errno
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -17,6 +16,7 @@ from asyncrl.events import CheckpointSaved, Event, RunWarning
 from asyncrl.learner.learner import Learner
 from asyncrl.runs.checkpoints.files import Checkpoints, Stored
 from asyncrl.runs.checkpoints.replay import ReplayFile
+from asyncrl.runs.folder import is_disk_full
 
 T = TypeVar("T")
 
@@ -105,7 +105,7 @@ class Keeper:
             try:
                 return await save()
             except OSError as error:
-                if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not await self._make_room():
+                if not (is_disk_full(error) and await self._make_room()):
                     raise
 
     def _save_replay(self, learner: Learner) -> None:
