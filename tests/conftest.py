@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from operator import itemgetter
 from pathlib import Path
@@ -36,9 +37,10 @@ def own_folder_and_no_leftovers(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def ledger(tmp_path):
-    (tmp_path / "ledger").mkdir()
-    return str(tmp_path / "ledger")
+def ledger():
+    """In memory where that is possible: an env that waits for a busy disk would be moved to another host."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if Path("/dev/shm").is_dir() else None) as folder:
+        yield folder
 
 
 class Batches(list):

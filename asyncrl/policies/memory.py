@@ -1,5 +1,7 @@
 """The LSTM of a recurrent policy."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
@@ -16,7 +18,9 @@ class Lstm(nn.Module):
     def __init__(self, inputs: int, size: int, sequence_steps: int) -> None:
         super().__init__()
         self.size, self.sequence_steps = size, sequence_steps
-        self.from_input, self.from_state = Linear(inputs, 4 * size, gain=1), Linear(size, 4 * size, gain=1)
+        # Orthogonal weights would spread a few inputs so thinly over the gates that little is remembered.
+        self.from_input = Linear(inputs, 4 * size, gain=math.sqrt(max(1, 4 * size / inputs)))
+        self.from_state = Linear(size, 4 * size, gain=1)
 
     def forward(self, x: Tensor, states: Tensor, continues: Tensor | None) -> tuple[Tensor, Tensor]:
         """The output for each row; and when acting, where no row continues another, the states after them.

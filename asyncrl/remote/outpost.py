@@ -29,7 +29,7 @@ from asyncrl.envs.hosts.shipping import unpack
 from asyncrl.episodes.episode import End
 from asyncrl.episodes.score import Score
 from asyncrl.errors import AsyncRLError, ConfigError, RunnerLost
-from asyncrl.events import EnvEvent, Event
+from asyncrl.events import Event
 from asyncrl.remote.messages import Link, Orders, Report, Start
 from asyncrl.runners.collector import Delivery
 from asyncrl.runners.feeding import Ports, Station, work
@@ -62,7 +62,7 @@ class _Outpost:
         queue: Channel[Delivery] = Channel(steps=float("inf"), size=_WAITING_BYTES)
         hooks = Hooks(start.config.callbacks)
         self._ports = Ports(Latest(), pacer, queue, Gate(), self, hooks, self._emit, self._join, Stopwatch())
-        self._sent = 0
+        self._sent, self._restarts = 0, list[int]()
 
     async def run(self) -> None:
         try:
@@ -137,8 +137,9 @@ class _Outpost:
             in_whole_grants = self._sent - self._sent % ports.pacer.batch_steps
             report.delivery, report.steps_held = delivery, max(0, ports.pacer.env_steps - in_whole_grants)
             report.acting_s, report.logged = ports.busy.seconds, ports.hooks.logged
-            if report.error or any(isinstance(event, EnvEvent) for event in report.events):
-                report.restarts = [identity.restarts for identity in self._start.roster.identities]
+            restarts = [identity.restarts for identity in self._start.roster.identities]
+            if restarts != self._restarts:
+                report.restarts = self._restarts = restarts
             if station is not None:
                 report.healthy, report.at_rest = station.healthy, ports.gate.closed and station.settled
                 if time.monotonic() >= self._slots_due:

@@ -55,8 +55,11 @@ def test_envs_that_disturb_each_other_do_not_share_a_host():
 
 
 def test_envs_that_disturb_each_other_are_refused_inline():
-    with pytest.raises(asyncrl.ConfigError, match="process"):
-        learned(quirks.StatePerProcess)
+    result = cli(
+        "train", "tests.quirks:StatePerProcess", "--runners.env-mode", "inline", "--stop.env-steps", 1
+    )
+    assert result.returncode == 2
+    assert 'runners.env_mode = "process"' in result.stderr
 
 
 def test_a_modules_generator_differs_between_hosts(batches):

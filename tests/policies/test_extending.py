@@ -102,7 +102,7 @@ class Recall(toys.Constant):
 )
 def test_a_policy_with_memory_learns_and_is_usable_once_loaded_or_exported(settings):
     fixed = {"run_dir": "run", "runners": INLINE, "deterministic": True, "evaluation": {"interval_steps": 0}}
-    asyncrl.run(asyncrl.Config(env=Recall, stop={"env_steps": 6000}, **fixed, **settings))
+    asyncrl.run(asyncrl.Config(env=Recall, stop={"env_steps": 3000}, **fixed, **settings))
     policy = asyncrl.load_policy("run")
     for bit in (0, 1, 0):
         policy.reset()

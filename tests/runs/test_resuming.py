@@ -123,7 +123,7 @@ async def test_a_damaged_checkpoint_falls_back_loudly(damage):
     [
         (b"junk", "no checkpoint can be loaded"),
         (
-            msgspec.msgpack.encode({"magic": "asyncrl checkpoint", "version": 9, "crc32": 2, "payload": b""}),
+            msgspec.msgpack.encode({"magic": "asyncrl checkpoint", "version": 9, "crc32": 9, "payload": b""}),
             "newer",
         ),
     ],
