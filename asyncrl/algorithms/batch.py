@@ -66,19 +66,22 @@ class Batch(Struct):
 
     def input_parts(self, rows: Tensor, most_rows: int) -> Iterator[Tensors]:
         """`split(select(inputs, rows), most_rows)`, normalised. Later parts overwrite earlier ones."""
-        parts = rows.tensor_split(math.ceil(len(rows) / most_rows))
+        count = math.ceil(len(rows) / most_rows)
+        least, longer = divmod(len(rows), count)
+        sizes, first = [least + (place < longer) for place in range(count)], 0
         together = max(1, _NUMBERS_AT_ONCE // (most_rows * _numbers_in_row(self.inputs)))
         held = {name: column.new_empty(0) for name, column in self.inputs.items()}
         is_large = rows.is_cpu and sum(column.nbytes for column in self.inputs.values()) > LARGE_BATCH_BYTES
-        for start in range(0, len(parts), together):
+        for start in range(0, count, together):
             if is_large:
                 trim_heap()  # or the holes that each part's work leaves would add up
-            group = parts[start : start + together]
-            chosen = torch.cat(group)
+            group = sizes[start : start + together]
+            chosen = rows[first : first + sum(group)]
+            first += sum(group)
             for name, column in self.inputs.items():
                 torch.index_select(column, 0, chosen, out=held[name].resize_(0))
             normalized = normalize_batch(held, self.pending, may_overwrite=True).values()
-            pieces = (column.split_with_sizes([len(part) for part in group]) for column in normalized)
+            pieces = (column.split_with_sizes(group) for column in normalized)
             yield from (dict(zip(held, part, strict=True)) for part in zip(*pieces, strict=True))
 
     def discounts(self, gamma: float) -> Tensor:

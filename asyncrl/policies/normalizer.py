@@ -111,9 +111,9 @@ class _Window:
         kept = np.sort(keys.argpartition(min(self._size, len(keys) - 1))[: self._size])
         new = kept[kept >= held]
         # Each new row takes the place of one that leaves, or else a place that is still empty.
-        places = np.concatenate(
-            [np.setdiff1d(np.arange(held), kept, assume_unique=True), np.arange(held, len(kept))]
-        )
+        is_free = np.ones(len(kept), bool)
+        is_free[kept[kept < held]] = False
+        places = np.flatnonzero(is_free)
         for name, column in columns.items():
             if name not in self._rows:
                 self._rows[name] = np.empty((self._size, *column.shape[1:]), column.dtype)

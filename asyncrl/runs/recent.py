@@ -33,8 +33,8 @@ class StartOrder:
         self._began: OrderedDict[int, int] = OrderedDict()
         """Oldest first."""
         self._clock = count(1)
-        self._finished: list[tuple[int, int, Score]] = []
-        """A heap, by when each began and by its env."""
+        self._finished: list[tuple[int, int, int, Score]] = []
+        """A heap, by when each began, by its env, and by when it ended."""
         self._not_awaited: set[int] = set()
 
     def join(self, env_indices: Iterable[int]) -> None:
@@ -53,9 +53,8 @@ class StartOrder:
             self._began[env_index] = now
             self._began.move_to_end(env_index)
         if score is not None:
-            heapq.heappush(
-                self._finished, (now if env_index in self._not_awaited else began, env_index, score)
-            )
+            place = now if env_index in self._not_awaited else began
+            heapq.heappush(self._finished, (place, env_index, now, score))
         return self._release()
 
     def review(self, slots: Sequence[SlotStatus]) -> list[Score]:
@@ -71,7 +70,7 @@ class StartOrder:
         awaited = (began for index, began in self._began.items() if index not in self._not_awaited)
         oldest, due = next(awaited, math.inf), []
         while self._finished and self._finished[0][0] < oldest:
-            due.append(heapq.heappop(self._finished)[2])
+            due.append(heapq.heappop(self._finished)[-1])
         return due
 
 

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,6 +19,16 @@ def test_episodes_come_out_once_each_and_in_the_order_in_which_they_began(ending
     assert starts == sorted(starts)
     assert set(range(1, len(endings) + 1)) <= set(starts) | set(range(min(began), len(endings) + 5))
     assert len({score.length for score in released}) == len(released) >= 4
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.sets(st.integers(1, 2))), max_size=30))
+def test_no_episode_is_lost_as_envs_break_and_recover(turns):
+    order, released = StartOrder(), []
+    order.join(range(3))
+    for now, (env, broken) in enumerate([*turns, (0, {0, 1, 2})]):
+        released += order.ended(env, Score(0, now, {}, env))
+        released += order.review([SimpleNamespace(env_index=i, state="stuck", steps=0) for i in broken])
+    assert sorted(score.length for score in released) == list(range(len(turns) + 1))
 
 
 def is_ever_met(returns, target):
