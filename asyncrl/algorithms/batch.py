@@ -66,13 +66,11 @@ class Batch(Struct):
 
     def input_parts(self, rows: Tensor, most_rows: int) -> Iterator[Tensors]:
         """`split(select(inputs, rows), most_rows)`, normalised. Later parts overwrite earlier ones."""
-        count = math.ceil(len(rows) / most_rows)
-        least, longer = divmod(len(rows), count)
-        sizes, first = [least + (place < longer) for place in range(count)], 0
+        sizes, first = _part_sizes(len(rows), most_rows), 0
         together = max(1, _NUMBERS_AT_ONCE // (most_rows * _numbers_in_row(self.inputs)))
         held = {name: column.new_empty(0) for name, column in self.inputs.items()}
         is_large = rows.is_cpu and sum(column.nbytes for column in self.inputs.values()) > LARGE_BATCH_BYTES
-        for start in range(0, count, together):
+        for start in range(0, len(sizes), together):
             if is_large:
                 trim_heap()  # or the holes that each part's work leaves would add up
             group = sizes[start : start + together]
@@ -95,14 +93,20 @@ def select(columns: Tensors, rows: Tensor) -> Tensors:
 
 def split(columns: Tensors, most_rows: int) -> list[Tensors]:
     """Views of all the rows, in as few parts as `most_rows` allows, of nearly equal size."""
-    parts = math.ceil(len(next(iter(columns.values()))) / most_rows)
-    pieces = (column.tensor_split(parts) for column in columns.values())
+    sizes = _part_sizes(len(next(iter(columns.values()))), most_rows)
+    pieces = (column.split_with_sizes(sizes) for column in columns.values())
     return [dict(zip(columns, part, strict=True)) for part in zip(*pieces, strict=True)]
 
 
 def rows_at_once(columns: Tensors) -> int:
     """For passes without gradients, so that they take bounded memory however large the rows are."""
     return max(1, min(_ROWS_AT_ONCE, _NUMBERS_AT_ONCE // _numbers_in_row(columns)))
+
+
+def _part_sizes(rows: int, most_rows: int) -> list[int]:
+    count = math.ceil(rows / most_rows)
+    least, longer = divmod(rows, count)
+    return [least + (place < longer) for place in range(count)]
 
 
 def _numbers_in_row(columns: Tensors) -> int:

@@ -55,12 +55,11 @@ class ResumedWithin(Generic[T]):
     def __await__(self) -> Generator[Any, Any, T]:
         return cast(Generator[Any, Any, T], self)
 
-    def __next__(self) -> Any:
-        return self.send(None)
-
-    def send(self, value: Any) -> Any:
+    def send(self, value: Any = None) -> Any:
         with self._context:
             return self.work.send(value)
+
+    __next__ = send
 
     def throw(self, error: Any, *_: object) -> Any:
         with self._context:

@@ -132,7 +132,7 @@ class Worker:
                 if index in states:
                     await self._serve_within_state(index, instance)
                 elif (result := instance.call()) is not NOTHING_TO_DO:
-                    instance.record(await self._believed(result) if awaits else result)
+                    instance.record(self._believed(await result) if awaits else result)
             except BaseException as error:
                 self._report_fault(index, error)
             ended = monotonic()
@@ -148,11 +148,9 @@ class Worker:
         with state:
             result = instance.call()
         if result is not NOTHING_TO_DO:
-            result = await self._within(index, self._believed(result)) if self._awaits else result
-            instance.record(result)
+            instance.record(self._believed(await self._within(index, result)) if self._awaits else result)
 
-    async def _believed(self, call: Awaitable[T]) -> T:
-        result = await call
+    def _believed(self, result: T) -> T:
         if self.interrupted:
             raise asyncio.CancelledError
         return result

@@ -50,9 +50,8 @@ class RunFolder:
         launches, current = self.path / "launches", config_path(self.path)
         records = [current.read_bytes()] if current.exists() and not launches.exists() else []
         launches.mkdir(exist_ok=True)
-        paths = (launches / f"{number:04}.toml" for number in count(1))
         for content in (*records, record):
-            write_atomically(next(path for path in paths if not path.exists()), content)
+            write_atomically(_first_free(launches / f"{number:04}.toml" for number in count(1)), content)
         if trains:
             write_atomically(current, record)
 
@@ -146,8 +145,11 @@ def _new_folder(config: Config) -> Path:
 
 def set_aside(path: Path) -> Path:
     """Add the first free number to the file's name, and return its new path."""
-    paths = (path.with_stem(f"{path.stem}-{number}") for number in count(1))
-    return path.rename(next(candidate for candidate in paths if not candidate.exists()))
+    return path.rename(_first_free(path.with_stem(f"{path.stem}-{number}") for number in count(1)))
+
+
+def _first_free(paths: Iterator[Path]) -> Path:
+    return next(path for path in paths if not path.exists())
 
 
 def is_disk_full(error: OSError) -> bool:

@@ -73,8 +73,12 @@ def resolved(config: Config, spec: EnvSpec, traits: Traits, history: History, *,
 def step_bytes(lineup: Lineup, traits: Traits) -> int:
     """About what one env step takes in a batch."""
     names = [name for name in lineup.roles.values() or [SOLO] if name in lineup.weights]
-    sizes = {name: Policy.restore(lineup.weights[name]).step_bytes for name in set(names)}
-    return sum(sorted((sizes[name] for name in names), reverse=True)[: traits.agents_at_once])
+    kinds = [(lineup.weights[name].spec, lineup.weights[name].design) for name in names]
+    sizes: list[int] = []
+    for place, kind in enumerate(kinds):
+        first = kinds.index(kind)  # a thousand agents are seldom of more than a few kinds
+        sizes.append(sizes[first] if first < place else Policy(*kind, seed=None).step_bytes)
+    return sum(sorted(sizes, reverse=True)[: traits.agents_at_once])
 
 
 def check_room_for_batches(config: Config, step_bytes: int) -> None:

@@ -40,13 +40,11 @@ class Start(Struct):
     @property
     def batches(self) -> int | None:
         """Those to do in this launch, if `stop.env_steps` is set."""
-        if (budget := self.config.stop.env_steps) is None:
-            return None
-        return max(0, math.ceil((budget - self.state.env_steps) / self.config.algorithm.steps_in_batch))
+        return _batches_left(self.config, self.state)
 
     @property
     def trains(self) -> bool:
-        return _has_steps_left(self.config, self.state)
+        return self.batches != 0
 
     def remarks(self) -> Iterator[Event]:
         algorithm, budget = self.config.algorithm, self.config.stop.env_steps
@@ -86,7 +84,7 @@ def prepare_start(config: Config, spec: EnvSpec, traits: Traits, history: Histor
     else:
         state = learner_state_from(stored, config)
         state = replace(state, lineup=starting_lineup(config, spec, state.lineup))
-        if changes.of_env and _has_steps_left(config, state):
+        if changes.of_env and _batches_left(config, state) != 0:
             state = _without_reward_scales(state)
     size = step_bytes(state.lineup, traits)
     check_room_for_batches(config, size)
@@ -94,8 +92,10 @@ def prepare_start(config: Config, spec: EnvSpec, traits: Traits, history: Histor
     return Start(config, record, changes, state, opponents, envs, size, traits.problem)
 
 
-def _has_steps_left(config: Config, state: LearnerState) -> bool:
-    return config.stop.env_steps is None or state.env_steps < config.stop.env_steps
+def _batches_left(config: Config, state: LearnerState) -> int | None:
+    if (budget := config.stop.env_steps) is None:
+        return None
+    return max(0, math.ceil((budget - state.env_steps) / config.algorithm.steps_in_batch))
 
 
 def _without_reward_scales(state: LearnerState) -> LearnerState:

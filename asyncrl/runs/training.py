@@ -170,9 +170,8 @@ class Training:
         )
         self.config, self._reviews.evaluator.opponents = start.config, start.opponents
         async with open_learner(self.config, start.state, self._device, self._emit_from_thread) as learner:
-            await self.keeper.attend(
-                learner, self.config, same_env=not (start.trains and start.changes.of_env)
-            )
+            if start.trains:
+                await self.keeper.attend(learner, self.config, same_env=not start.changes.of_env)
             await run_in_thread(partial(self._folder.begin, start.record, trains=start.trains))
             retired = await self._take_up_task(start)
             gauge = self._begin(learner, start, background)

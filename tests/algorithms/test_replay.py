@@ -332,3 +332,13 @@ def test_a_slow_replay_save_is_not_repeated_at_every_checkpoint(monkeypatch):
     monkeypatch.setattr(ReplayFile, "save", lambda *given: saves.append(time.sleep(0.2)) or save(*given))
     asyncrl.run(config(toys.Constant, "dqn", 1, checkpoint={"interval_s": 0.01}, stop={"seconds": 1}))
     assert len(saves) == 2 < len(logged("checkpoint"))  # the first, and the last
+
+
+def test_a_finished_run_leaves_its_replay_alone_whatever_has_changed():
+    algorithm = {"name": "dqn", "batch_steps": 64, "warmup_steps": 64}
+    asyncrl.run(config("CartPole-v1", algorithm, 128))
+    replay = Path("run/checkpoints/replay.bin")
+    before = replay.read_bytes()
+    asyncrl.run(config("CartPole-v1", algorithm | {"clip_rewards": True}, 128))
+    assert list(replay.parent.glob("replay*")) == [replay]
+    assert replay.read_bytes() == before

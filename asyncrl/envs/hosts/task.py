@@ -18,7 +18,7 @@ _PATIENCE_S = 0.3
 
 
 class _Call:
-    """The context that one call is resumed in. Once the call is dropped, its code never runs again."""
+    """The context that serving, or closing, is resumed in. Once dropped, its code never runs again."""
 
     def __init__(self, work: Coroutine[Any, Any, None]) -> None:
         self.work = work
@@ -47,7 +47,7 @@ class TaskConnection:
         self._call: _Call | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._stack = ""
-        self._serving, self._aborted = True, False
+        self._serving, self._is_idle, self._aborted = True, True, False
         self._task = self._loop.create_task(self._live())
 
     def send(self, request: Request) -> None:
@@ -76,18 +76,16 @@ class TaskConnection:
 
     def _cancel_call(self) -> None:
         """A call that is still there since it was last cancelled is dropped."""
-        if self._call is not None:
+        if self._call is not None and not self._is_idle:
             self._call.dropped, self._call.cancelled = self._call.cancelled, True
             self._task.cancel()
 
     async def _live(self) -> None:
         try:
             with suppress(asyncio.CancelledError):
-                while not isinstance(request := await self._next, Quit) and not self._worker.interrupted:
-                    self._next = self._loop.create_future()
-                    await self._make(self._worker.handle(request))
+                await self._make(self._serve())
         finally:
-            self._serving = False
+            self._serving = self._is_idle = False
             while self._task.uncancel():
                 pass
             with suppress(asyncio.CancelledError):
@@ -95,6 +93,12 @@ class TaskConnection:
             if self._timer is not None:
                 self._timer.cancel()
             self._report(Exited(None if self._aborted else 0, self._stack))
+
+    async def _serve(self) -> None:
+        while not isinstance(request := await self._next, Quit) and not self._worker.interrupted:
+            self._next, self._is_idle = self._loop.create_future(), False
+            await self._worker.handle(request)
+            self._is_idle = True
 
     async def _make(self, work: Coroutine[Any, Any, None]) -> None:
         self._call = _Call(work)
