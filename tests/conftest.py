@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import nullcontext
 from operator import itemgetter
 from pathlib import Path
 
@@ -41,6 +42,17 @@ def ledger():
     """In memory where that is possible: an env that waits for a busy disk would be moved to another host."""
     with tempfile.TemporaryDirectory(dir="/dev/shm" if Path("/dev/shm").is_dir() else None) as folder:
         yield folder
+
+
+@pytest.fixture
+def cuda():
+    """A real GPU if there is one, and else the simulated device."""
+    import torch
+
+    from tests.simulated_cuda import simulated_cuda
+
+    with nullcontext() if torch.cuda.is_available() else simulated_cuda():
+        yield torch.device("cuda", 0)
 
 
 class Batches(list):

@@ -18,7 +18,7 @@ from tests.episodes.test_codec import make_chunks
 
 SPEC = describe(spaces.Box(-9, 9, (1,), np.float32), spaces.Discrete(2))
 CPU = torch.device("cpu")
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+cuda = pytest.mark.usefixtures("cuda")
 
 
 def learner(device=CPU, hidden=(), **settings):
@@ -99,7 +99,8 @@ def test_the_optimizer_is_adam_with_clipping():
     torch.testing.assert_close(ours, theirs)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
+@cuda
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("poison", [float("nan"), float("inf")])
 def test_a_gradient_that_is_not_finite_is_skipped(poison, device):
     weights = torch.nn.Parameter(torch.ones(3, device=device))
@@ -138,7 +139,7 @@ def test_the_captured_update_matches_the_eager_one():
             ppo.learn(random_chunks(101, update), update * 101, 101)
         assert ppo.gradient_step.graphs == (2 if capture else 0)
         results.append(policy.snapshot().state)
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 @cuda
