@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from asyncrl.algorithms.algorithm import Algorithm, Setup
     from asyncrl.algorithms.batch import Batch
+    from asyncrl.algorithms.registry import Target
     from asyncrl.algorithms.replay import ReplayAlgorithm
     from asyncrl.callbacks import Callbacks
     from asyncrl.config import (
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "algorithms.algorithm": "Algorithm Setup",
     "algorithms.batch": "Batch",
+    "algorithms.registry": "Target",
     "algorithms.replay": "ReplayAlgorithm",
     "callbacks": "Callbacks",
     "config": "BC DQN IMPALA PPO SAC AlgorithmSettings Checkpoint Config Connectors Evaluation "
@@ -109,6 +111,7 @@ __all__ = [
     "Setup",
     "Stop",
     "Summary",
+    "Target",
     "Team",
     "Trainer",
     "TrainingError",

@@ -7,6 +7,7 @@ import time
 from contextlib import nullcontext
 from operator import itemgetter
 from pathlib import Path
+from types import SimpleNamespace
 
 import anyio
 import hypothesis
@@ -46,13 +47,15 @@ def ledger():
 
 @pytest.fixture
 def cuda():
-    """A real GPU if there is one, and else the simulated device."""
+    """A real GPU if there is one, and else the simulated device, whose results must be exactly the CPU's."""
     import torch
 
     from tests.simulated_cuda import simulated_cuda
 
-    with nullcontext() if torch.cuda.is_available() else simulated_cuda():
-        yield torch.device("cuda", 0)
+    is_real = torch.cuda.is_available()
+    tolerance = {"rtol": 1e-2, "atol": 1e-3} if is_real else {"rtol": 0, "atol": 0}
+    with nullcontext() if is_real else simulated_cuda():
+        yield SimpleNamespace(device=torch.device("cuda", 0), tolerance=tolerance)
 
 
 class Batches(list):

@@ -17,6 +17,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SHORTEN = """
 import asyncrl, msgspec
 asyncrl.Stop.resolved = lambda self: msgspec.structs.replace(self, env_steps=4096)
+asyncrl.ReplaySettings.usual["warmup_steps"] = 4000, 4000
 """
 
 
@@ -34,7 +35,7 @@ def test_the_python_in_the_docs_runs(page):
     assert result.stdout
 
 
-@pytest.mark.parametrize("name", ["two_cartpoles", "self_play", "memory"])
+@pytest.mark.parametrize("name", ["two_cartpoles", "self_play", "memory", "td3"])
 def test_the_example_scripts_run(name):
     path = ROOT / "scripts/examples" / f"{name}.py"
     Path("example.py").write_text(SHORTEN + path.read_text().replace("games=500", "games=5"))

@@ -1,23 +1,27 @@
 """What every algorithm is given, and what the learner asks of it."""
 
-from collections.abc import Callable
-from concurrent.futures import Executor
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from concurrent import futures
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from msgspec import Struct
 from msgspec.structs import replace
+from torch import Tensor
 
 from asyncrl.algorithms.batch import Batch
-from asyncrl.algorithms.graphs import GradientStep
-from asyncrl.algorithms.optimizer import Optimizer
+from asyncrl.algorithms.registry import Registry
 from asyncrl.algorithms.reward_scale import RewardScale
-from asyncrl.algorithms.schedules import annealed, value_at
+from asyncrl.compute.executor import Executor
+from asyncrl.compute.optimizer import Optimizer
+from asyncrl.compute.tensors import Tensors
 from asyncrl.config import AlgorithmSettings, Config
+from asyncrl.config.values import Schedule
 from asyncrl.episodes.chunks import Chunks
 from asyncrl.events import Event
-from asyncrl.policies.layers import Tensors
-from asyncrl.policies.own_modules import own_modules
 from asyncrl.policies.policy import Policy
 
 
@@ -31,12 +35,16 @@ class Setup(Struct, frozen=True):
     env_steps: int
     """Above 0 after a resume. Mix it into a seed whose stream should not repeat."""
     emit: Callable[[Event], None]
-    spare: Executor | None = None
+    spare: futures.Executor | None = None
     """A second thread, where the learner is on a CPU that has a core for it."""
 
 
 class Algorithm:
-    """Trains one policy, in the learner's thread. To write your own, subclass this and define `update`."""
+    """Trains one policy, in the learner's thread. To write your own, subclass this and define `update`.
+
+    As in a torch module, assigning an attribute registers it, if it is a module, a parameter or an optimiser.
+    It is then on the learner's device, is saved and restored, and is checked for non-finite gradients.
+    """
 
     Settings: ClassVar[type[AlgorithmSettings]] = AlgorithmSettings
     """The keys of the `[algorithm]` table."""
@@ -47,41 +55,40 @@ class Algorithm:
     """Whether it reads only through `Batch.input_parts`, so that a large batch need not be held twice."""
 
     def __init__(self, setup: Setup) -> None:
-        self.setup, self.policy, self.device = setup, setup.policy, setup.device
-        self.settings = setup.config.algorithm
-        self.optimizer = Optimizer(
-            [*self.policy.network.parameters(), *self.policy.distribution.parameters()],
-            self.settings.max_grad_norm,
-        )
-        self.gradient_step = GradientStep(self.step, setup.device, setup.emit)
-        """Calls `step`, as a CUDA graph on a GPU."""
-        self.own_modules = own_modules(self.policy.network)
-        has_unit = self.normalizes_rewards and self.policy.design.measures_scales
-        self.reward_scale = RewardScale(has_unit=has_unit)
-        until = setup.config.stop.env_steps if self.settings.anneal else None
-        self._learning_rate = annealed(self.settings.learning_rate, until)
+        policy, settings = setup.policy, setup.config.algorithm
+        self.setup, self.policy, self.device, self.settings = setup, policy, setup.device, settings
+        self.gradient_steps = 0
+        """The calls of `gradient_step` so far, over all launches."""
+        self.is_built_in = type(self).__module__.startswith("asyncrl.") and policy.is_built_in
+        compiles = self.is_built_in if settings.compile == "auto" else settings.compile
+        self.executor = Executor(setup.device, setup.emit, compiles=compiles)
+        self.reward_scale = RewardScale(has_unit=self.normalizes_rewards and policy.design.measures_scales)
+        self._schedules: list[tuple[Schedule, Tensor]] = []
+        self.learning_rate = self.scheduled(setup.config.learning_rate_schedule)
+        self.registry = Registry(policy.network, setup.device)
+        self.optimizer = self.new_optimizer([*policy.network.parameters(), *policy.distribution.parameters()])
 
-    @property
-    def wants_every_core(self) -> bool:
-        """On a CPU: whether the envs will mostly be waiting for the learner, whose work is arithmetic."""
-        return self.policy.is_large
-
-    @property
-    def optimizers(self) -> list[Optimizer]:
-        """Each attribute that is one. They are all watched for gradients that are not finite."""
-        return [value for value in vars(self).values() if isinstance(value, Optimizer)]
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if "registry" in vars(self) and value is not self.policy:
+            self.registry.add(name, value)
 
     def update(self, batch: Batch, env_steps: int) -> Tensors:
-        """Train on a batch, and return metrics as scalar tensors. `env_steps` came before the batch."""
+        """Train on a batch, and return metrics as scalars. `env_steps` came before the batch."""
+        raise NotImplementedError
+
+    def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
+        """What the default `step` minimises, and metrics. It changes nothing."""
         raise NotImplementedError
 
     def step(self, minibatch: Tensors) -> Tensors:
-        """One gradient step, which must not wait for the device, and reads all that changes from tensors."""
-        raise NotImplementedError
+        """One gradient step. Define this in place of `loss` if there are several optimisers, or a target."""
+        loss, metrics = self.loss(minibatch)
+        return metrics | {"grad_norm": self.optimizer.minimize(loss)}
 
     def state(self) -> Tensors:
-        """All that a checkpoint needs besides the policy: the live tensors, to copy from or into."""
-        return self.optimizer.state()
+        """Tensors to save and restore, in place, besides the policy and all that is registered."""
+        return {}
 
     def prepare_to_act(self, env_steps: int) -> None:
         """Called before each snapshot of the policy goes to the runners."""
@@ -89,14 +96,42 @@ class Algorithm:
     def scale_values(self, factor: float) -> None:
         """With `normalizes_rewards`: the unit has grown, so multiply all learned values by `factor`."""
 
+    def gradient_step(self, minibatch: Tensors) -> Tensors:
+        """Run `step`, as `algorithm.compile` says."""
+        metrics = self.executor.run(self.step, minibatch)
+        self.gradient_steps += 1
+        return metrics
+
+    def new_optimizer(self, parameters: Iterable[Tensor], max_grad_norm: float | None = None) -> Optimizer:
+        """Adam, on the schedule of `algorithm.learning_rate`, which clips to `algorithm.max_grad_norm`."""
+        return Optimizer(parameters, self.learning_rate, max_grad_norm or self.settings.max_grad_norm)
+
+    def scheduled(self, schedule: Schedule) -> Tensor:
+        """A scalar that is set for each batch. It is a tensor so that a compiled step sees it change."""
+        value = torch.tensor(
+            value_at(schedule, self.setup.env_steps), dtype=torch.float32, device=self.device
+        )
+        self._schedules.append((schedule, value))
+        return value
+
+    def eval_mode(self) -> AbstractContextManager[None]:
+        """Puts the network and the registered modules in eval mode, as when acting. Ours have no modes."""
+        return nullcontext() if self.is_built_in else self.registry.eval_mode()
+
+    @property
+    def wants_every_core(self) -> bool:
+        """On a CPU: whether the envs will mostly be waiting for the learner, whose work is arithmetic."""
+        return self.policy.is_large
+
     def learn(self, chunks: Chunks, env_steps: int, new_steps: int) -> tuple[int, Tensors]:
         """Take in the experience of `new_steps` env steps. Return the updates made, and their metrics."""
-        self.optimizer.learning_rate.fill_(value_at(self._learning_rate, env_steps))
+        for schedule, value in self._schedules:
+            value.fill_(value_at(schedule, env_steps))
         self._measure_rewards(chunks, env_steps)
         updates, metrics = self._learn(chunks, env_steps, new_steps)
         if self.normalizes_rewards:
             metrics["reward_scale"] = torch.tensor(self.reward_scale.unit, dtype=torch.float64)
-        return updates, metrics | {"learning_rate": self.optimizer.learning_rate}
+        return updates, metrics | {"learning_rate": self.learning_rate}
 
     def _learn(self, chunks: Chunks, env_steps: int, new_steps: int) -> tuple[int, Tensors]:
         statistics = self.policy.statistics()  # from before this batch, unless it is the first
@@ -123,6 +158,28 @@ class Algorithm:
             self.setup.emit(event)
 
 
-def mean_of(results: list[Tensors]) -> Tensors:
-    """The mean of each metric over some gradient steps."""
-    return {name: torch.stack([result[name] for result in results]).mean() for name in results[0]}
+class MetricMeans:
+    """Each metric's mean over the gradient steps that gave it, in memory that does not grow with them."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, tuple[Tensor | float, int]] = {}
+
+    def add(self, results: list[Tensors]) -> "MetricMeans":
+        by_name = defaultdict(list)
+        for name, value in (item for result in results for item in result.items()):
+            by_name[name].append(value)
+        for name, values in by_name.items():
+            total, count = self._sums.get(name, (0.0, 0))
+            self._sums[name] = total + torch.stack(values).float().mean() * len(values), count + len(values)
+        return self
+
+    def read(self) -> Tensors:
+        return {name: torch.as_tensor(total / count) for name, (total, count) in self._sums.items()}
+
+
+def value_at(schedule: Schedule, env_steps: int) -> float:
+    """A constant's value, or a point on the lines through a schedule, which stays level beyond its ends."""
+    if isinstance(schedule, tuple):
+        steps, values = zip(*schedule, strict=True)
+        return float(np.interp(env_steps, steps, values))
+    return schedule

@@ -10,9 +10,8 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from asyncrl.actors.heap import trim_heap
-from asyncrl.algorithms.devices import send
+from asyncrl.compute.tensors import Tensors, send
 from asyncrl.episodes.chunks import LARGE_BATCH_BYTES, Array, Chunks
-from asyncrl.policies.layers import Tensors
 from asyncrl.policies.normalizer import Statistics, normalize_batch
 from asyncrl.policies.player import mask_tensor
 

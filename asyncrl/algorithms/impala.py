@@ -5,10 +5,11 @@ from torch import Tensor
 
 from asyncrl import config
 from asyncrl.algorithms.actor_critic import ActorCritic, explained_variance, standardized
-from asyncrl.algorithms.algorithm import mean_of
+from asyncrl.algorithms.algorithm import MetricMeans
 from asyncrl.algorithms.batch import Batch
 from asyncrl.algorithms.estimators import vtrace
-from asyncrl.policies.layers import Tensors
+from asyncrl.algorithms.losses import policy_gradient_loss
+from asyncrl.compute.tensors import Tensors
 
 
 class IMPALA(ActorCritic):
@@ -16,13 +17,13 @@ class IMPALA(ActorCritic):
 
     def update(self, batch: Batch, env_steps: int) -> Tensors:
         steps, metrics = self.prepare(batch)
-        return metrics | mean_of(self.epochs(batch, steps, 1, env_steps))
+        return metrics | MetricMeans().add(self.train_epochs(batch, steps, 1, env_steps)).read()
 
     @torch.no_grad()
     def prepare(self, batch: Batch) -> tuple[Tensors, Tensors]:
         """What the loss needs for each step, and the metrics of the policy before the update."""
         settings, distribution = self.settings, self.policy.distribution
-        outputs, values, next_values = self.rate(batch)
+        outputs, values, next_values = self.evaluate(batch)
         ratios = (distribution.log_prob(outputs, batch.samples) - batch.behaviour_log_probs).exp()
         returns, advantages = vtrace(
             batch.rewards,
@@ -46,4 +47,4 @@ class IMPALA(ActorCritic):
         }
 
     def policy_loss(self, log_probs: Tensor, minibatch: Tensors) -> tuple[Tensor, Tensors]:
-        return -(log_probs * minibatch["advantages"]).mean(), {}
+        return policy_gradient_loss(log_probs, minibatch["advantages"]), {}

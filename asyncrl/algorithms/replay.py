@@ -7,30 +7,28 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from asyncrl.algorithms.algorithm import Algorithm, Setup, mean_of
+from asyncrl.algorithms.algorithm import Algorithm, MetricMeans, Setup
 from asyncrl.algorithms.batch import split
-from asyncrl.algorithms.devices import send
+from asyncrl.compute.tensors import Tensors, send, to_tensors
 from asyncrl.config import ReplaySettings
 from asyncrl.episodes.buffer import EpisodesBuffer
 from asyncrl.episodes.chunks import MASKS, Chunks, Columns
 from asyncrl.errors import ConfigError
 from asyncrl.events import Note
-from asyncrl.policies.layers import Tensors, to_tensors
-from asyncrl.policies.own_modules import as_when_acting
 from asyncrl.seeding import derive_seed
 
 _NEXT = "next "
-_STEPS_A_BLOCK = 16
-_DRAW_BYTES = 32 << 20
+_STEPS_PER_BLOCK = 16
+_SAMPLE_BYTES = 32 << 20
 _FIRST_IMPORTANCE_EXPONENT = 0.4
 
 
 class ReplayAlgorithm(Algorithm):
-    """Stores each batch, and takes the gradient steps that are owed for it. A subclass defines `step`.
+    """Stores each batch, and takes the gradient steps that are owed for it. Define `loss` or `step`.
 
     A minibatch has the policy's inputs and samples by name, `masks` if any action has been masked, and
     `rewards`, `discounts` and `weights`. `following` gives the inputs and masks n steps later. With
-    priorities, `step` returns `errors`, one for each row.
+    priorities, its metrics have `errors`, one for each row.
     """
 
     Settings = ReplaySettings
@@ -44,10 +42,10 @@ class ReplayAlgorithm(Algorithm):
         self.noise = torch.Generator(self.device).manual_seed(seed)
         self._owed = torch.zeros((), dtype=torch.float64)
         """The fraction of a gradient step that is carried to the next batch."""
-        self._steps_a_draw = 0
+        self._steps_per_sample = 0
 
     def prepare(self, block: Tensors) -> Tensors:
-        """Rework the minibatches of the next few steps at once, where that is quicker than in each step."""
+        """Change the next few minibatches at once, in eval mode and without gradients."""
         return block
 
     def state(self) -> Tensors:
@@ -67,58 +65,56 @@ class ReplayAlgorithm(Algorithm):
         owed = self._owed.item() + warm_steps * self.settings.updates_per_step
         steps = math.floor(owed + 1e-9) if len(self.buffer) else 0
         self._owed.fill_(max(0, owed - math.floor(owed + 1e-9)))
-        totals: Tensors = {}
-        for done in range(0, steps, self._steps_a_draw):
-            self._train(min(self._steps_a_draw, steps - done), env_steps, totals)
-        metrics = {name: total / steps for name, total in totals.items()}
+        means = MetricMeans()
+        for done in range(0, steps, self._steps_per_sample):
+            self._train(min(self._steps_per_sample, steps - done), env_steps, means)
+        metrics = means.read()
         if "q_mean" in metrics:
             metrics["q_mean"] = metrics["q_mean"].double() * self.reward_scale.unit
         return steps, metrics | {"buffer_steps": torch.tensor(len(self.buffer))}
 
     def _store(self, chunks: Chunks) -> None:
-        """Rewards and a final normaliser are scaled at each draw, since their statistics move on."""
+        """Rewards and a final normaliser are scaled in each sample, since their statistics move on."""
         seen = chunks.observations | chunks.inputs
         inputs = {leaf.name: seen[leaf.name] for leaf in self.policy.inputs.leaves} | {MASKS: chunks.masks}
         try:
             self.buffer.add_chunks(replace(chunks, observations=inputs, actions=chunks.samples))
         except ConfigError as error:
             raise ConfigError(f"algorithm.buffer_steps = {self.settings.buffer_steps}: {error}") from None
-        if not self._steps_a_draw:
+        if not self._steps_per_sample:
             step_bytes = 2 * self.settings.batch_size * sum(column[0].nbytes for column in inputs.values())
-            self._steps_a_draw = max(1, _DRAW_BYTES // step_bytes)
+            self._steps_per_sample = max(1, _SAMPLE_BYTES // step_bytes)
             size = f"{self.settings.buffer_steps:,} steps will take {self.buffer.nbytes / 1e6:,.0f} MB"
             self.setup.emit(Note(message=f"a replay buffer of {size}"))
 
-    def _train(self, steps: int, env_steps: int, totals: Tensors) -> None:
-        """Many steps share one draw and one transfer, and nothing waits for the device until all are done.
-
-        Their metrics are added to `totals` as they go: small tensors that are kept would fragment the heap.
-        """
+    def _train(self, steps: int, env_steps: int, means: MetricMeans) -> None:
+        """Many steps share one sample and one transfer, and nothing waits for the device till the end."""
         settings, budget = self.settings, self.setup.config.stop.env_steps or math.inf
-        drawn = self.buffer.sample(
+        sample = self.buffer.sample(
             steps * settings.batch_size,
             n_step=settings.n_step,
             gamma=settings.gamma,
             importance_exponent=float(np.interp(env_steps / budget, (0, 1), (_FIRST_IMPORTANCE_EXPONENT, 1))),
         )
-        rewards = self.reward_scale.apply(drawn.rewards, settings.n_step)
-        numbers = {"rewards": rewards, "discounts": drawn.discounts, "weights": drawn.weights}
-        columns = self._inputs(drawn.observations) | to_tensors(drawn.actions)
-        columns |= {_NEXT + name: column for name, column in self._inputs(drawn.next_observations).items()}
+        rewards = self.reward_scale.apply(sample.rewards, settings.n_step)
+        numbers = {"rewards": rewards, "discounts": sample.discounts, "weights": sample.weights}
+        columns = self._inputs(sample.observations) | to_tensors(sample.actions)
+        columns |= {_NEXT + name: column for name, column in self._inputs(sample.next_observations).items()}
         columns |= {name: column.float() for name, column in to_tensors(numbers).items()}
-        draw = {name: send(column, self.device) for name, column in columns.items()}
+        on_device = {name: send(column, self.device) for name, column in columns.items()}
         errors: list[Tensor] = []
-        rows = _STEPS_A_BLOCK * settings.batch_size
+        rows = _STEPS_PER_BLOCK * settings.batch_size
         for start in range(0, steps * settings.batch_size, rows):
-            with torch.no_grad(), as_when_acting(self.own_modules):
-                prepared = self.prepare({name: column[start : start + rows] for name, column in draw.items()})
+            with torch.no_grad(), self.eval_mode():
+                prepared = self.prepare(
+                    {name: column[start : start + rows] for name, column in on_device.items()}
+                )
             results = [self.gradient_step(minibatch) for minibatch in split(prepared, settings.batch_size)]
             if "errors" in results[0]:
                 errors.append(torch.cat([result.pop("errors") for result in results]))
-            for name, mean in mean_of(results).items():
-                totals[name] = mean * len(results) + totals.get(name, 0)
+            means.add(results)
         if errors and settings.priority_exponent:
-            self.buffer.update_priorities(drawn.keys, torch.cat(errors).abs().add_(1e-6).cpu().numpy())
+            self.buffer.update_priorities(sample.keys, torch.cat(errors).abs().add_(1e-6).cpu().numpy())
 
     def _inputs(self, stored: Columns) -> Tensors:
         inputs = to_tensors(stored)

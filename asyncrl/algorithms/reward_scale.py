@@ -5,10 +5,10 @@ import math
 import numpy as np
 import torch
 
+from asyncrl.compute.tensors import Tensors
 from asyncrl.episodes.chunks import Array, Chunks
 from asyncrl.episodes.episode import OPEN
 from asyncrl.events import Event, RunWarning
-from asyncrl.policies.layers import Tensors
 
 REWARD_STATE = "rewards."
 """How the names of its tensors begin."""

@@ -1,7 +1,6 @@
 """Soft actor-critic with twin critics and a learned temperature (Haarnoja et al., 2018).
 
-In each step, the critics and the actor both learn from how the other stood when the step began. So neither
-waits for the other, and on a CPU they can take a core each.
+In each step, the critics and the actor both learn from how the other stood when the step began.
 """
 
 import math
@@ -11,14 +10,16 @@ from torch import Tensor, nn
 
 from asyncrl import config
 from asyncrl.algorithms.algorithm import Setup
-from asyncrl.algorithms.optimizer import Optimizer
+from asyncrl.algorithms.losses import soft_values, squared_error, temperature_loss
+from asyncrl.algorithms.registry import Target
 from asyncrl.algorithms.replay import ReplayAlgorithm, following
-from asyncrl.algorithms.target import Target
-from asyncrl.policies.encoders import build_encoder, cnns
-from asyncrl.policies.layers import Mlp, Tensors, initialize, settle
+from asyncrl.compute.executor import Loss
+from asyncrl.compute.optimizer import Optimizer
+from asyncrl.compute.tensors import Tensors
+from asyncrl.policies.layers import Mlp, initialize
 from asyncrl.policies.policy import Policy
 
-_MUCH_ARITHMETIC = 10_000_000
+_PRODUCTS_WORTH_A_THREAD = 10_000_000
 
 
 class TwinCritics(nn.Module):
@@ -27,14 +28,14 @@ class TwinCritics(nn.Module):
     def __init__(self, policy: Policy, action_size: int, seed: int) -> None:
         super().__init__()
         model = policy.design.model
-        self.encoder = build_encoder(policy.inputs, policy.design, seed)
+        self.encoder = policy.new_encoder(seed)
         self.heads = nn.ModuleList(Mlp(self.encoder.size + action_size, 1, model, 0.1) for _ in range(2))
-        initialize(self, torch.Generator().manual_seed(seed))
+        initialize(self, seed)
 
     def forward(self, inputs: Tensors, actions: Tensor) -> Tensor:
         """Values of shape (B, 2)."""
-        pairs = torch.cat([self.encoder.forward(inputs), actions], 1)
-        return torch.cat([head.forward(pairs) for head in self.heads], 1)
+        pairs = torch.cat([self.encoder(inputs), actions], 1)
+        return torch.cat([head(pairs) for head in self.heads], 1)
 
 
 class SAC(ReplayAlgorithm):
@@ -43,81 +44,57 @@ class SAC(ReplayAlgorithm):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        settings, self._leaves = self.settings, self.policy.spec.action.leaves
-        self._action_size = sum(leaf.size for leaf in self._leaves)
-        self._target_entropy = (
-            -self._action_size if settings.target_entropy is None else settings.target_entropy
-        )
-        self.critics = TwinCritics(self.policy, self._action_size, setup.seed).to(self.device)
-        for ours, actors in zip(cnns(self.critics), cnns(self.policy.network), strict=False):
-            ours.scale = actors.scale
-        self.critic_optimizer = Optimizer(
-            self.critics.parameters(), settings.max_grad_norm, self.optimizer.learning_rate
-        )
-        self.target = Target(self.critics, self.critic_optimizer.weights)
-        self.log_temperature = nn.Parameter(
-            torch.tensor(math.log(settings.initial_temperature), device=self.device)
-        )
-        self.temperature_optimizer = Optimizer([self.log_temperature], math.inf, self.optimizer.learning_rate)
-        self._actor_before = Target(self.policy.network, self.optimizer.weights)
-        self._critics_before = Target(self.critics, self.critic_optimizer.weights)
-        is_arithmetic = settings.batch_size * self.policy.parameter_count >= _MUCH_ARITHMETIC
-        self._second_core = setup.spare if is_arithmetic and not self.wants_every_core else None
-        settle(self.critics)
-
-    def state(self) -> Tensors:
-        state = super().state() | {"target": self.target.weights}
-        for name, optimizer in (
-            ("critics", self.critic_optimizer),
-            ("temperature", self.temperature_optimizer),
-        ):
-            state |= {name: optimizer.weights} | {
-                f"{name}.{key}": value for key, value in optimizer.state().items()
-            }
-        return state
-
-    @torch.no_grad()
-    def scale_values(self, factor: float) -> None:
-        for critics in (self.critics, self.target.network):
-            for head in critics.modules():
-                if isinstance(head, Mlp):
-                    head.scale_outputs(factor)
-        self.log_temperature.add_(math.log(factor))
+        settings = self.settings
+        size = sum(leaf.size for leaf in self.policy.spec.action.leaves)
+        self._target_entropy = -size if settings.target_entropy is None else settings.target_entropy
+        self.critics = TwinCritics(self.policy, size, setup.seed)
+        self.critic_optimizer = self.new_optimizer(self.critics.parameters())
+        self.target = Target(self.critics)
+        self.log_temperature = nn.Parameter(torch.tensor(math.log(settings.initial_temperature)))
+        self.temperature_optimizer = self.new_optimizer([self.log_temperature], max_grad_norm=math.inf)
+        is_arithmetic = settings.batch_size * self.policy.parameter_count >= _PRODUCTS_WORTH_A_THREAD
+        if is_arithmetic and self.is_built_in and not self.wants_every_core:
+            self.executor.second_thread = setup.spare
 
     def prepare(self, block: Tensors) -> Tensors:
-        actions = torch.cat([block[leaf.name] for leaf in self._leaves], 1)
-        noise = torch.randn(len(actions), 2, self._action_size, generator=self.noise, device=self.device)
+        actions = torch.cat([block[leaf.name] for leaf in self.policy.spec.action.leaves], 1)
+        noise = torch.randn(len(actions), 2, actions.shape[1], generator=self.noise, device=self.device)
         return block | {"actions": actions, "noise": noise}
 
     def step(self, minibatch: Tensors) -> Tensors:
-        self._actor_before.follow(1.0)
-        self._critics_before.follow(1.0)
-        temperature = self.log_temperature.detach().exp()
-        if self._second_core is None:
-            return self._train_critics(minibatch, temperature) | self._train_actor(minibatch, temperature)
-        actor = self._second_core.submit(self._train_actor, minibatch, temperature)
-        return self._train_critics(minibatch, temperature) | actor.result()
-
-    def _train_critics(self, minibatch: Tensors, temperature: Tensor) -> Tensors:
-        after, target = following(minibatch), self.target.network
-        outputs = self._actor_before.network.forward(after)
-        actions, log_probs = self.policy.distribution.draw(outputs, minibatch["noise"][:, 0])
-        soft_values = target.forward(after, actions).amin(1) - temperature * log_probs
-        targets = torch.addcmul(minibatch["rewards"], minibatch["discounts"], soft_values)
-
-        errors = self.critics.forward(minibatch, minibatch["actions"]) - targets[:, None]
-        loss = (errors.square() * minibatch["weights"][:, None]).mean()
-        grad_norm = self.critic_optimizer.minimize(loss)
+        losses: dict[Loss, list[Optimizer]] = {
+            self.critic_loss: [self.critic_optimizer],
+            self.actor_loss: [self.optimizer, self.temperature_optimizer],
+        }
+        metrics = self.executor.minimize_together(minibatch, losses)
         self.target.follow(self.settings.tau)
-        return {"q_loss": loss.detach(), "grad_norm": grad_norm, "errors": errors.detach()[:, 0]}
+        return metrics
 
-    def _train_actor(self, minibatch: Tensors, temperature: Tensor) -> Tensors:
-        outputs = self.policy.network.forward(minibatch)
-        actions, log_probs = self.policy.distribution.draw(outputs, minibatch["noise"][:, 1])
-        q_mean, entropy = (
-            self._critics_before.network.forward(minibatch, actions).amin(1).mean(),
-            -log_probs.mean(),
-        )
-        self.optimizer.minimize(-q_mean - temperature * entropy)
-        self.temperature_optimizer.minimize(self.log_temperature * (entropy.detach() - self._target_entropy))
-        return {"q_mean": q_mean.detach(), "entropy": entropy.detach(), "temperature": temperature}
+    def critic_loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
+        with torch.no_grad(), self.eval_mode():
+            after = following(minibatch)
+            actions, log_probs = self._sample(after, minibatch["noise"][:, 0])
+            next_values = soft_values(self.target(after, actions), log_probs, self.log_temperature.exp())
+            targets = minibatch["rewards"] + minibatch["discounts"] * next_values
+        q = self.critics(minibatch, minibatch["actions"])
+        loss = squared_error(q, targets[:, None], minibatch["weights"][:, None])
+        return loss, {"q_loss": loss, "errors": q.detach()[:, 0] - targets}
+
+    def actor_loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
+        """With the temperature's loss added, which shares no weight with it."""
+        actions, log_probs = self._sample(minibatch, minibatch["noise"][:, 1])
+        temperature, entropy = self.log_temperature.detach().exp(), -log_probs.detach().mean()
+        q = self.critics(minibatch, actions)
+        loss = -soft_values(q, log_probs, temperature).mean()
+        loss += temperature_loss(self.log_temperature, entropy, self._target_entropy)
+        return loss, {"q_mean": q.detach().amin(1).mean(), "entropy": entropy, "temperature": temperature}
+
+    @torch.no_grad()
+    def scale_values(self, factor: float) -> None:
+        for module in (*self.critics.modules(), *self.target.modules()):
+            if isinstance(module, Mlp):
+                module.scale_outputs(factor)
+        self.log_temperature.add_(math.log(factor))
+
+    def _sample(self, inputs: Tensors, noise: Tensor) -> tuple[Tensor, Tensor]:
+        return self.policy.distribution.rsample(self.policy.network(inputs), noise)

@@ -9,8 +9,10 @@ from typing import Any
 
 import anyio
 import numpy as np
+from msgspec.structs import replace
 
 from asyncrl.cli.console import ConsoleView, warn
+from asyncrl.compute.devices import choose_device
 from asyncrl.config import PPO, Config, load_config
 from asyncrl.config.records import is_description, plain
 from asyncrl.config.section import merge
@@ -30,7 +32,7 @@ from asyncrl.runs.standalone import evaluate_once
 def evaluate(options: argparse.Namespace, overrides: dict[str, Any]) -> int:
     stored = find_checkpoint(options.run_dir, best=options.best, warn=warn)
     config = _config(options, overrides)
-    lineup, env = lineup_from(stored, config), config.for_evaluation().env
+    lineup, env = lineup_from(stored, config, allow_imports=True), config.for_evaluation().env
 
     async def play() -> EvaluationResult:
         async with open_launcher(config.for_evaluation()) as launcher:
@@ -65,9 +67,12 @@ def _config(options: argparse.Namespace, overrides: dict[str, Any]) -> Config:
     folder = options.run_dir.parent.parent if options.run_dir.is_file() else options.run_dir
     # These are for training, and may be Python objects that the folder cannot name.
     unused = {"algorithm": PPO(), "callbacks": (), "runners": {"runner_class": None}}
-    config = load_config(
-        config_path(folder), **merge({**unused, "device": "auto", "evaluation": evaluation}, overrides)
-    )
+    config = load_config(config_path(folder), **merge({**unused, "evaluation": evaluation}, overrides))
+    if "device" not in overrides:
+        try:
+            choose_device(config.device)
+        except ConfigError:  # it was trained on another machine
+            config = replace(config, device="auto")
     used = config.for_evaluation()
     for key in ("env", "env_config"):
         if is_description(getattr(used, key)):

@@ -15,15 +15,13 @@ from asyncrl.errors import ConfigError
 FEW_AGENTS = 8
 """With more in each env step, defaults keep the work of an update from growing with them."""
 
-Head = Literal["stochastic", "q", "squashed"]
-"""What the policy's network puts out: a distribution and a value, Q-values, or a Gaussian for tanh."""
-
 
 class AlgorithmSettings(Section, frozen=True, kw_only=True):
     """What every algorithm has. A schedule is a number, or [[env_steps, value], ...] to interpolate."""
 
     path = "algorithm"
-    head: ClassVar[Head] = "stochastic"
+    head: ClassVar[Any] = "stochastic"
+    """What the policy's network puts out: one of `policies.heads`, or your own, named as any other part."""
     usual: ClassVar[Mapping[str, tuple[Any, Any]]] = {"learning_rate": (1e-3, 2.5e-4)}
     """Defaults that depend on the env: without image observations, and with them."""
     least_batch_steps: ClassVar[int] = 2048
@@ -43,11 +41,13 @@ class AlgorithmSettings(Section, frozen=True, kw_only=True):
     gamma: Fraction = 0.99
     """The discount per step."""
     max_grad_norm: Positive = 0.5
-    """Longer gradients are scaled down to this length."""
+    """Gradients with a larger norm are scaled down to this one."""
     clip_rewards: bool | None = None
     """Learn from rewards clipped to [-1, 1]; reported returns stay unclipped. Default: only for Atari."""
     max_policy_lag: Natural = 1
     """Batches allowed between acting and learning. 0 is strictly on-policy; 1 overlaps the two."""
+    compile: bool | Literal["auto"] = "auto"
+    """On a GPU, replay gradient steps as CUDA graphs. auto does, unless a step runs code of your own."""
 
     @classmethod
     def variant(cls, values: dict[str, Any]) -> "type[AlgorithmSettings]":
@@ -59,6 +59,13 @@ class AlgorithmSettings(Section, frozen=True, kw_only=True):
         if not (isinstance(settings, type) and issubclass(settings, AlgorithmSettings)):
             raise ConfigError(f"algorithm.name = {name!r:.80}: expected a subclass of asyncrl.Algorithm")
         return settings
+
+    def algorithm_class(self) -> Any:
+        """This imports torch. A built-in one is named like its settings, in a module called `name`."""
+        name = self.name
+        if isinstance(name, str) and name in ALGORITHMS:
+            name = f"asyncrl.algorithms.{name}:{ALGORITHMS[name].__name__}"
+        return load("algorithm.name", name)
 
     @property
     def plays_back(self) -> bool:
@@ -174,7 +181,7 @@ class ReplaySettings(AlgorithmSettings, frozen=True, kw_only=True):
     n_step: Annotated[int, Meta(ge=1, le=1000)] = 1
     """Rewards that are summed before bootstrapping."""
     priority_exponent: Fraction = 0.0
-    """Above 0, transitions with larger errors are drawn more often. 0.6 is usual."""
+    """Above 0, transitions with larger errors are sampled more often. 0.6 is usual."""
     recording: Text | None = None
     """Learn from this file of episodes, over and over. `env` is then only for evaluation."""
     allow_torn: bool = False
@@ -184,7 +191,7 @@ class ReplaySettings(AlgorithmSettings, frozen=True, kw_only=True):
 class DQN(ReplaySettings, frozen=True, kw_only=True):
     """Deep Q-learning: double, dueling and n-step."""
 
-    head: ClassVar[Head] = "q"
+    head: ClassVar[Any] = "q"
     usual: ClassVar = {
         **ReplaySettings.usual,
         "buffer_steps": (100_000, 100_000),
@@ -207,7 +214,7 @@ class DQN(ReplaySettings, frozen=True, kw_only=True):
 class SAC(ReplaySettings, frozen=True, kw_only=True):
     """Soft actor-critic, with twin critics and a learned temperature."""
 
-    head: ClassVar[Head] = "squashed"
+    head: ClassVar[Any] = "squashed"
     usual: ClassVar = {**ReplaySettings.usual, "warmup_steps": (5000, 20_000)}
     least_batch_steps: ClassVar = 64
 

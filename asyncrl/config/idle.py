@@ -15,8 +15,13 @@ def idle_settings(config: Config) -> Iterator[str]:
     rules: list[tuple[Any, str, bool, str]] = [
         (model, "memory_size", no_memory, 'without model.memory = "lstm"'),
         (model, "sequence_steps", no_memory, 'without model.memory = "lstm"'),
-        (model, "initial_std", algorithm.head != "stochastic", "with this algorithm"),
-        (model, "hidden", model.network is not None and algorithm.head != "squashed", "with model.network"),
+        (model, "initial_std", algorithm.head in ("q", "squashed"), "with this algorithm"),
+        (
+            model,
+            "hidden",
+            model.network is not None and algorithm.head in ("stochastic", "q"),
+            "with model.network",
+        ),
         (
             faults,
             "penalty",

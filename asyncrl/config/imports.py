@@ -15,6 +15,9 @@ from typing import Any
 
 from asyncrl.errors import ConfigError
 
+FILE_MODULE = "asyncrl_file_"
+"""How the name begins of a module that was loaded from its path."""
+
 _folders_after_import: dict[str, Path] = {}
 
 
@@ -110,7 +113,7 @@ def _load_file(location: str) -> ModuleType:
     path = Path(location).expanduser().resolve()
     if not path.is_file():
         raise ConfigError(f"the file {location} does not exist")
-    name = "asyncrl_file_" + re.sub(r"\W", "_", str(path))
+    name = FILE_MODULE + re.sub(r"\W", "_", str(path))
     if name not in sys.modules:
         if str(path.parent) not in sys.path:  # so that it can import its neighbours, as a script can
             sys.path.append(str(path.parent))

@@ -3,6 +3,7 @@
 import inspect
 import os
 import re
+import sys
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 
+from asyncrl.config.imports import FILE_MODULE
 from asyncrl.config.schema import Connectors
 from asyncrl.config.section import Section
 
@@ -71,6 +73,8 @@ def recorded(value: object) -> Any:
         return list(map(recorded, value))
     name = name_of(value)
     location, _, item = name.rpartition(":")
+    if location.startswith(FILE_MODULE) and not isinstance(value, str) and "<" not in item:
+        location = sys.modules[location].__file__ or location
     if location.endswith(".py"):
         return f"{Path(location).expanduser().absolute()}:{item}"
     importable = isinstance(value, str) or not (

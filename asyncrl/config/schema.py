@@ -6,13 +6,12 @@ from typing import Annotated, Any, Literal, Self
 from msgspec import Meta, field
 from msgspec.structs import replace
 
-from asyncrl.config.algorithms import PPO, AlgorithmSettings, Head, ReplaySettings
+from asyncrl.config.algorithms import PPO, AlgorithmSettings, ReplaySettings
 from asyncrl.config.section import Section, check_depth, merge
-from asyncrl.config.values import Count, EnvName, Natural, Part, Parts, Positive, Reward, Text
+from asyncrl.config.values import Count, EnvName, Natural, Part, Parts, Positive, Reward, Schedule, Text
 from asyncrl.errors import ConfigError
 
 DEFAULT_ENV_STEPS = 1_000_000
-_FEW_NUMBERS = 6
 _SELF_PLAY_ENTROPY = 0.1
 
 
@@ -44,14 +43,6 @@ class Model(Section, frozen=True, kw_only=True):
     def check(self) -> None:
         if self.network is not None and (self.encoder is not None or self.memory):
             raise ConfigError("model.network is the whole network: leave out model.encoder and model.memory")
-
-    def resolved(self, head: Head, *, only_images: bool, numbers: int) -> Self:
-        """A copy with the defaults filled in, given the `numbers` in an observation and an action."""
-        usual: tuple[int, ...] = () if only_images and self.encoder is None else (64, 64)
-        if head == "squashed":
-            usual = (64, 64) if numbers <= _FEW_NUMBERS else (256, 256)
-        activation = self.activation or ("tanh" if head == "stochastic" else "relu")
-        return replace(self, hidden=usual if self.hidden is None else self.hidden, activation=activation)
 
 
 class Connectors(Section, frozen=True, kw_only=True):
@@ -252,6 +243,15 @@ class Config(Section, frozen=True, kw_only=True):
         if self.multi_agent.self_play and getattr(algorithm, "entropy_coef", 0) is None and not images:
             algorithm = replace(algorithm, entropy_coef=_SELF_PLAY_ENTROPY)
         return algorithm.resolved(images=images, atari=atari, envs=envs, agents=agents)
+
+    @property
+    def learning_rate_schedule(self) -> Schedule:
+        """With `anneal`, a constant falls to zero at `stop.env_steps`. The algorithm must be resolved."""
+        rate, until = self.algorithm.learning_rate, self.stop.env_steps
+        assert rate is not None
+        if isinstance(rate, tuple) or until is None or not self.algorithm.anneal:
+            return rate
+        return (0, rate), (until, 0.0)
 
     def for_evaluation(self) -> Self:
         """The config of the evaluator's runner: its own env and number of envs, with no step left out."""

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 
 import torch
 from msgspec import Struct
@@ -14,9 +14,8 @@ from asyncrl.actors.heap import trim_heap
 from asyncrl.actors.stopwatch import Stopwatch
 from asyncrl.actors.thread import WorkerThread
 from asyncrl.algorithms.algorithm import Setup
-from asyncrl.algorithms.devices import repeatable
 from asyncrl.algorithms.replay import ReplayAlgorithm
-from asyncrl.algorithms.threads import claim_thread
+from asyncrl.compute.devices import claim_thread, repeatable_convolutions
 from asyncrl.config import Config
 from asyncrl.episodes.buffer import EpisodesBuffer
 from asyncrl.episodes.chunks import LARGE_BATCH_BYTES, Chunks, Columns, drain
@@ -75,8 +74,8 @@ class Learner:
         """As of the last whole batch. One that is cancelled halfway leaves no mark on it."""
         for name, weights in state.lineup.weights.items():
             if SNAPSHOT_MARK not in name and name not in config.multi_agent.frozen:
-                self._enrol(name, Policy.restore(weights))
-        self.state = self._moved_on(list(self._pupils), batches=0, env_steps=0, updates=0)
+                self._add_policy(name, Policy.restore(weights))
+        self.state = self._next_state(list(self._pupils), batches=0, env_steps=0, updates=0)
 
     @property
     def parameter_count(self) -> int:
@@ -111,9 +110,13 @@ class Learner:
         finally:
             self.busy.set(False)
 
+    def close(self) -> None:
+        for pupil in self._pupils.values():
+            pupil.algorithm.executor.close()
+
     def _update(self, batch: list[Delivery]) -> LearnerState:
-        new_steps = sum(delivery.env_steps for delivery in batch)
-        release = trim_heap if sum(delivery.size for delivery in batch) > LARGE_BATCH_BYTES else lambda: None
+        new_steps = sum(rollout.env_steps for rollout in batch)
+        release = trim_heap if sum(rollout.size for rollout in batch) > LARGE_BATCH_BYTES else lambda: None
         parts = self._decoded(batch)
         batch.clear()
         joined = {name: drain(pieces, release) for name, pieces in parts.items()}
@@ -122,7 +125,7 @@ class Learner:
         if (steps := sum(map(len, lags))) and not self._config.algorithm.plays_back:
             self.policy_lag = sum(int(lag.sum()) for lag in lags) / steps
             self.late_steps += sum(int((lag > self._config.algorithm.max_policy_lag).sum()) for lag in lags)
-        with repeatable(self._device, self._config.deterministic):
+        with repeatable_convolutions() if self._config.deterministic else nullcontext():
             updates = [
                 self._pupils[name].learn(chunks, self.state.env_steps, new_steps)
                 for name, chunks in experience.items()
@@ -135,13 +138,13 @@ class Learner:
         changed = list(experience)
         del joined, experience
         release()
-        return self._moved_on(changed, batches=1, env_steps=new_steps, updates=max(updates, default=0))
+        return self._next_state(changed, batches=1, env_steps=new_steps, updates=max(updates, default=0))
 
     def _decoded(self, batch: list[Delivery]) -> dict[str, list[Chunks]]:
         parts = defaultdict(list)
-        for name, spec, message in (item for delivery in batch for item in delivery.messages):
+        for name, spec, message in (item for rollout in batch for item in rollout.messages):
             if name not in self._pupils:
-                self._enrol(
+                self._add_policy(
                     name, Policy(spec, self.state.lineup.design, policy_seed(self._config.seed, name))
                 )
             elif difference := replace(self._pupils[name].policy.spec, width=spec.width).difference(spec):
@@ -151,7 +154,7 @@ class Learner:
             parts[name].append(decode(message))
         return parts
 
-    def _enrol(self, name: str, policy: Policy) -> None:
+    def _add_policy(self, name: str, policy: Policy) -> None:
         seed = derive_seed(policy_seed(self._config.seed, name), Stream.LEARNER)
         self._pupils[name] = pupil = Pupil(
             Setup(self._config, policy, self._device, seed, self.state.env_steps, self._emit, self._spare)
@@ -161,7 +164,7 @@ class Learner:
         if pupil.algorithm.wants_every_core and self._device.type == "cpu":
             torch.set_num_threads(usable_cores())
 
-    def _moved_on(self, changed: list[str], *, batches: int, env_steps: int, updates: int) -> LearnerState:
+    def _next_state(self, changed: list[str], *, batches: int, env_steps: int, updates: int) -> LearnerState:
         before, settings = self.state, self._config.multi_agent
         version, env_steps = before.lineup.version + batches, before.env_steps + env_steps
         weights, algorithms = before.lineup.weights.copy(), before.algorithms.copy()
@@ -185,4 +188,8 @@ async def open_learner(
     spare = ThreadPoolExecutor(1, "asyncrl-spare", claim_thread, (device, 1))
     with spare, WorkerThread("learner") as thread:
         has_core = device.type == "cpu" and usable_cores() > 1
-        yield await thread.run(Learner, config, state, device, thread, spare if has_core else None, emit)
+        learner = await thread.run(Learner, config, state, device, thread, spare if has_core else None, emit)
+        try:
+            yield learner
+        finally:
+            learner.close()

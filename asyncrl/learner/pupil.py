@@ -2,24 +2,20 @@
 
 import math
 
+import numpy as np
 import torch
 
 from asyncrl.algorithms.algorithm import Algorithm, Setup
-from asyncrl.algorithms.bc import BC
-from asyncrl.algorithms.dqn import DQN
-from asyncrl.algorithms.impala import IMPALA
-from asyncrl.algorithms.ppo import PPO
 from asyncrl.algorithms.reward_scale import REWARD_STATE
-from asyncrl.algorithms.sac import SAC
-from asyncrl.config.imports import load
+from asyncrl.compute.devices import seeded_global_generator
+from asyncrl.compute.tensors import Tensors, copy_out
 from asyncrl.episodes.chunks import Chunks, Columns
 from asyncrl.errors import ConfigError, TrainingError
 from asyncrl.events import RunWarning
-from asyncrl.policies.layers import Tensors, copy_out, settle
 from asyncrl.policies.to_learner import ToLearner
 
-_ALGORITHMS = {"ppo": PPO, "impala": IMPALA, "dqn": DQN, "sac": SAC, "bc": BC}
-_FRUITLESS_BATCHES = 5
+_MOST_STALLED_BATCHES = 5
+_GRADIENT_STEPS = "gradient_steps"
 _TO_LEARNER = "connectors.to_learner."
 
 
@@ -28,49 +24,54 @@ class Pupil:
         config, policy, device = setup.config, setup.policy, setup.device
         self.policy, self._emit = policy, setup.emit
         policy.unfreeze(device)
-        kind = load("algorithm.name", config.algorithm.name, _ALGORITHMS)
-        self.algorithm: Algorithm = kind(setup)
-        settle(policy)
+        with seeded_global_generator(setup.seed):
+            self.algorithm: Algorithm = config.algorithm.algorithm_class()(setup)
         self.metrics: dict[str, float | None] = {}
         self._to_learner = ToLearner(config)
-        self._fruitless_batches = 0
+        self._stalled_batches = 0
 
     def learn(self, chunks: Chunks, env_steps: int, new_steps: int) -> int:
         """Return the updates made. Raises `TrainingError` if gradients stay non-finite."""
-        optimizers = self.algorithm.optimizers
-        for optimizer in optimizers:
-            optimizer.begin_batch()
-        updates, metrics = self.algorithm.learn(self._to_learner.rework(chunks), env_steps, new_steps)
+        updates, metrics = self.algorithm.learn(self._to_learner.transform(chunks), env_steps, new_steps)
         values = {name: float(value) for name, value in metrics.items()}  # the first wait for the device
         self.metrics |= {name: value if math.isfinite(value) else None for name, value in values.items()}
         if updates:
-            self._judge(skipped=any(optimizer.all_skipped for optimizer in optimizers))
+            self._check_gradients()
         return updates
 
     def state(self) -> Columns:
         """A copy of all but the policy."""
-        return copy_out(self._live_state())
+        state = copy_out(self.algorithm.registry.state() | self._unregistered_state())
+        return state | {_GRADIENT_STEPS: np.array(self.algorithm.gradient_steps)}
 
-    def restore(self, state: Columns) -> None:
-        for name, tensor in self._live_state().items():
-            if name not in state and name.startswith((_TO_LEARNER, REWARD_STATE)):
-                continue  # a connector that has been added since, or a scale that is to be measured afresh
-            if name not in state or state[name].shape != tensor.shape:
+    def restore(self, stored: Columns) -> None:
+        """Raises `ConfigError` if the algorithm has changed."""
+        registry, is_format_1 = self.algorithm.registry, _GRADIENT_STEPS not in stored
+        if is_format_1:
+            stored = registry.from_format_1(stored)
+        self.algorithm.gradient_steps = int(stored.get(_GRADIENT_STEPS, stored.get("steps", 0)))
+        registry.restore_torch_optimizers(stored)
+        registered = registry.state()
+        for name, tensor in (registered | self._unregistered_state()).items():
+            # A connector may have been added since, and the rewards' scale may be due to be measured again.
+            is_optional = name.startswith((_TO_LEARNER, REWARD_STATE)) or (is_format_1 and name in registered)
+            if name in stored and stored[name].shape == tensor.shape:
+                tensor.detach().copy_(torch.from_numpy(stored[name]))
+            elif name in stored or not is_optional:
                 raise ConfigError(
                     f"the stored run has no {name} of shape {tuple(tensor.shape)}: use another run_dir"
                 )
-            tensor.detach().copy_(torch.from_numpy(state[name]))
 
-    def _live_state(self) -> Tensors:
+    def _unregistered_state(self) -> Tensors:
         connectors = self._to_learner.state_dict(prefix=_TO_LEARNER)
         return self.algorithm.state() | self.algorithm.reward_scale.state() | connectors
 
-    def _judge(self, *, skipped: bool) -> None:
-        self._fruitless_batches = self._fruitless_batches + 1 if skipped else 0
-        if self._fruitless_batches == 1:
+    def _check_gradients(self) -> None:
+        self._stalled_batches = self._stalled_batches + 1 if self.algorithm.registry.has_stalled() else 0
+        if self._stalled_batches == 1:
             self._emit(RunWarning(message="an update was skipped: its gradients were not finite"))
-        if self._fruitless_batches >= _FRUITLESS_BATCHES:
+        if self._stalled_batches >= _MOST_STALLED_BATCHES:
             raise TrainingError(
-                f"the gradients of {_FRUITLESS_BATCHES} updates in a row were not finite: "
+                f"the gradients of {_MOST_STALLED_BATCHES} updates in a row were not finite: "
                 "look for huge observations, or lower algorithm.learning_rate"
             )

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 from torch import nn
 
+from asyncrl.compute.tensors import Tensors, to_tensors
 from asyncrl.envs.spaces import Space
 from asyncrl.episodes.chunks import Chunks, Columns, take
 from asyncrl.errors import ConfigError
 from asyncrl.events import Event
-from asyncrl.policies.layers import Tensors, to_tensors
 
 REWARD = "reward"
 
@@ -112,7 +112,7 @@ class Pipeline(nn.Module):
                 seen |= {
                     f"{place}:{name}": changed[name] for name in self._learners[place] if name in changed
                 }
-            changed |= connector.forward(columns | changed)
+            changed |= connector(columns | changed)
             if place in self._unchecked:
                 self._check(place, columns | changed)
         return changed | seen

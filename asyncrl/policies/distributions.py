@@ -1,6 +1,6 @@
 """Action distributions, over the network's `outputs` for a batch of B.
 
-Drawing is done on arrays, since it happens on every tick, where each torch call costs a hand-over of
+Sampling is done on arrays, since it happens on every tick, where each torch call costs a hand-over of
 the GIL. Log-probabilities are worked out only here, in torch, and for many ticks at a time.
 """
 
@@ -12,19 +12,39 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, softplus
 
-from asyncrl.envs.spaces import BoxLeaf, ChoiceLeaf, Leaf, Space
+from asyncrl.compute.tensors import Tensors
+from asyncrl.envs.spaces import ChoiceLeaf, Leaf, Space
 from asyncrl.episodes.chunks import Array, Columns
-from asyncrl.errors import ConfigError
-from asyncrl.policies.layers import Tensors
-from asyncrl.policies.to_env import is_bounded
-from asyncrl.policies.weights import Design
 
 _FORBIDDEN = -1e9  # finite, so that 0 * log(0) is 0
 _LEAST_LOG_STD, _MOST_LOG_STD = -10.0, 2.0
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
-class Gaussian(nn.Module):
+class Distribution(nn.Module):
+    """Of one part of an action space. Samples are in the policy's units: -1 to 1, or counted from 0."""
+
+    size: int
+    """The outputs that it takes for each row."""
+
+    def mode(self, outputs: Tensor, /) -> Tensor:
+        raise NotImplementedError
+
+    def sample(self, outputs: Tensor, random: np.random.Generator, /) -> Array:
+        raise NotImplementedError
+
+    def uniform(self, outputs: Tensor, random: np.random.Generator, /) -> Array:
+        """Any action that is allowed, as in the warm-up."""
+        return random.uniform(-1, 1, self.mode(outputs).shape).astype("f")
+
+    def log_prob(self, outputs: Tensor, samples: Tensor, /) -> Tensor:
+        raise NotImplementedError
+
+    def entropy(self, outputs: Tensor, /) -> Tensor:
+        raise NotImplementedError
+
+
+class Gaussian(Distribution):
     """Independent normals, with learned deviations that do not depend on the observation.
 
     Samples are (B, size).
@@ -42,9 +62,6 @@ class Gaussian(nn.Module):
         samples: Array = mean.numpy() + np.exp(self.log_std.numpy()) * random.standard_normal(mean.shape, "f")
         return samples
 
-    def uniform(self, mean: Tensor, random: np.random.Generator) -> Array:
-        return random.uniform(-1, 1, mean.shape).astype("f")
-
     def log_prob(self, mean: Tensor, samples: Tensor) -> Tensor:
         noise = (samples - mean) / self.log_std.exp()
         return torch.addcmul(-_LOG_SQRT_2PI - self.log_std, noise, noise, value=-0.5).sum(1)
@@ -53,7 +70,7 @@ class Gaussian(nn.Module):
         return (self.log_std + (0.5 + _LOG_SQRT_2PI)).sum().expand(len(mean))
 
 
-class Squashed(nn.Module):
+class Squashed(Distribution):
     """The tanh of normals whose means and log deviations are both outputs. Samples are (B, size)."""
 
     def __init__(self, leaf: Leaf) -> None:
@@ -67,10 +84,7 @@ class Squashed(nn.Module):
         noise = torch.from_numpy(random.standard_normal((len(outputs), self.size // 2), "f"))
         return self._unsquashed(outputs, noise)[0].tanh_().numpy()
 
-    def uniform(self, outputs: Tensor, random: np.random.Generator) -> Array:
-        return random.uniform(-1, 1, (len(outputs), self.size // 2)).astype("f")
-
-    def draw(self, outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    def rsample(self, outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Samples that gradients pass through, given standard normal noise, and their log-probabilities."""
         x, log_std = self._unsquashed(outputs, noise)
         return x.tanh(), self._log_density(x, noise, log_std)
@@ -79,9 +93,6 @@ class Squashed(nn.Module):
         mean, log_std = self._unsquashed(outputs, torch.zeros_like(samples))
         x = samples.clamp(-1 + 1e-6, 1 - 1e-6).atanh()
         return self._log_density(x, (x - mean) / log_std.exp(), log_std)
-
-    def entropy(self, outputs: Tensor) -> Tensor:
-        raise NotImplementedError("it has no closed form: use the log-probabilities from `draw`")
 
     def _unsquashed(self, outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_std = outputs.chunk(2, 1)
@@ -94,13 +105,13 @@ class Squashed(nn.Module):
         return torch.add(constant - log_std, x + softplus(-2 * x), alpha=2).sum(1)
 
 
-class Categorical(nn.Module):
-    """Independent choices, padded to one length so that many take no more calls than one.
+class Categorical(Distribution):
+    """Independent discrete actions, padded to one length so that many take no more calls than one.
 
     Samples are (B, *leaf.shape), and count from 0.
     """
 
-    layout: Tensor
+    columns: Tensor
     padding: Tensor
 
     def __init__(self, leaf: ChoiceLeaf) -> None:
@@ -108,19 +119,19 @@ class Categorical(nn.Module):
         self.size, self._shape = sum(leaf.sizes), (*leaf.shape, max(leaf.sizes))
         self._ragged = len(set(leaf.sizes)) > 1
         real = torch.arange(max(leaf.sizes)) < torch.tensor(leaf.sizes)[:, None]
-        self.register_buffer("layout", real.flatten().cumsum(0) - 1, persistent=False)
+        self.register_buffer("columns", real.flatten().cumsum(0) - 1, persistent=False)
         self.register_buffer("padding", ~real.flatten(), persistent=False)
 
     def mode(self, logits: Tensor) -> Tensor:
-        return self._by_choice(logits).argmax(-1)
+        return self._by_action(logits).argmax(-1)
 
     def sample(self, logits: Tensor, random: np.random.Generator) -> Array:
-        scores = self._by_choice(logits).numpy()
+        scores = self._by_action(logits).numpy()
         samples: Array = (scores + random.gumbel(size=scores.shape)).argmax(-1)
         return samples
 
     def uniform(self, logits: Tensor, random: np.random.Generator) -> Array:
-        allowed = self._by_choice(logits).numpy() > _FORBIDDEN
+        allowed = self._by_action(logits).numpy() > _FORBIDDEN
         samples: Array = (allowed + random.random(allowed.shape)).argmax(-1)
         return samples
 
@@ -128,18 +139,18 @@ class Categorical(nn.Module):
         if samples.ndim == 1:
             return -cross_entropy(logits, samples, reduction="none")
         return (
-            -cross_entropy(self._by_choice(logits).movedim(-1, 1), samples, reduction="none")
+            -cross_entropy(self._by_action(logits).movedim(-1, 1), samples, reduction="none")
             .flatten(1)
             .sum(1)
         )
 
     def entropy(self, logits: Tensor) -> Tensor:
-        log_probs = self._by_choice(logits).log_softmax(-1)
+        log_probs = self._by_action(logits).log_softmax(-1)
         return -(log_probs.exp() * log_probs).flatten(1).sum(1)
 
-    def _by_choice(self, logits: Tensor) -> Tensor:
+    def _by_action(self, logits: Tensor) -> Tensor:
         if self._ragged:
-            logits = logits.index_select(1, self.layout).masked_fill(self.padding, 2 * _FORBIDDEN)
+            logits = logits.index_select(1, self.columns).masked_fill(self.padding, 2 * _FORBIDDEN)
         return logits if len(self._shape) == 1 else torch.unflatten(logits, 1, self._shape)
 
 
@@ -151,17 +162,13 @@ class Greedy(Categorical):
         return samples
 
 
-Distribution = Gaussian | Squashed | Categorical
-
-
 class ActionDistribution(nn.Module):
     """One distribution for each leaf of an action space, independent given the observation."""
 
-    def __init__(self, space: Space, design: Design) -> None:
-        """Raises `ConfigError` if the design's head cannot put out such actions."""
+    def __init__(self, space: Space, parts: list[Distribution]) -> None:
         super().__init__()
         self._names = [leaf.name for leaf in space.leaves]
-        self._parts = [_distribution_for(leaf, space, design) for leaf in space.leaves]
+        self._parts = parts
         self.parts = nn.ModuleList(self._parts)
         self._sizes = [part.size for part in self._parts]
         self.size = sum(self._sizes)
@@ -172,7 +179,7 @@ class ActionDistribution(nn.Module):
         }
 
     def masked(self, outputs: Tensor, masks: Tensor | None) -> Tensor:
-        """Rule out the choices that `masks`, which is (B, mask_size), forbids. None allows all."""
+        """Rule out the discrete actions that `masks`, which is (B, mask_size), forbids. None allows all."""
         if masks is None:
             return outputs
         pieces = [
@@ -195,15 +202,15 @@ class ActionDistribution(nn.Module):
         """Any action that the masks allow."""
         return {name: part.uniform(piece, random) for name, part, piece in self._split(outputs)}
 
-    def draw(self, outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """For the squashed head: `Squashed.draw` for all the leaves, side by side."""
+    def rsample(self, outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """For the squashed head: `Squashed.rsample` for all the leaves, side by side."""
         noises = noise.split_with_sizes([size // 2 for size in self._sizes], 1)
-        drawn = [
-            part.draw(piece, own)
+        pairs = [
+            part.rsample(piece, own)
             for (_, part, piece), own in zip(self._split(outputs), noises, strict=True)
             if isinstance(part, Squashed)
         ]
-        samples, log_probs = zip(*drawn, strict=True)
+        samples, log_probs = zip(*pairs, strict=True)
         return samples[0] if len(samples) == 1 else torch.cat(samples, 1), _total(list(log_probs))
 
     def log_prob(self, outputs: Tensor, samples: Tensors) -> Tensor:
@@ -215,35 +222,6 @@ class ActionDistribution(nn.Module):
     def _split(self, outputs: Tensor) -> "zip[tuple[str, Distribution, Tensor]]":
         pieces = outputs.split_with_sizes(self._sizes, 1) if len(self._sizes) > 1 else (outputs,)
         return zip(self._names, self._parts, pieces, strict=True)
-
-
-def _distribution_for(leaf: Leaf, space: Space, design: Design) -> Distribution:
-    if design.head == "stochastic":
-        return Categorical(leaf) if isinstance(leaf, ChoiceLeaf) else Gaussian(leaf, design.model.initial_std)
-    if design.head == "q" and isinstance(leaf, ChoiceLeaf) and not leaf.shape and len(space.leaves) == 1:
-        return Greedy(leaf)
-    if design.head == "squashed" and _suits_sac(leaf):
-        return Squashed(leaf)
-    demand = "dqn needs one Discrete action" if design.head == "q" else "sac needs Box actions with bounds"
-    if len(space.leaves) > 1 and design.head == "q":
-        found = f"there are {len(space.leaves)}"
-    else:
-        kind = (
-            "discrete"
-            if isinstance(leaf, ChoiceLeaf)
-            else "a Box"
-            if _suits_sac(leaf)
-            else "an unbounded Box"
-        )
-        found = f"{leaf.name} is {kind}, of shape {leaf.shape}"
-    others = ["sac"] * all(map(_suits_sac, space.leaves)) + ["dqn"] * (
-        list(space.leaves) == space.choices == [leaf] and not leaf.shape
-    )
-    raise ConfigError(f"{demand}, and {found}: set algorithm.name to {', '.join([*others, 'ppo'])} or impala")
-
-
-def _suits_sac(leaf: Leaf) -> bool:
-    return isinstance(leaf, BoxLeaf) and bool(is_bounded(leaf).all())
 
 
 def _total(terms: list[Tensor]) -> Tensor:

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from asyncrl.compute.tensors import Tensors
 from asyncrl.envs.spaces import BoxLeaf, ChoiceLeaf, ImageLeaf, Leaf, Space, channels_last
 from asyncrl.episodes.chunks import Columns
-from asyncrl.policies.layers import Conv2d, Linear, Tensors
+from asyncrl.policies.layers import Conv2d, Linear
 from asyncrl.policies.own_modules import OwnEncoder
 from asyncrl.policies.weights import Design
 
@@ -109,8 +110,9 @@ class Encoder(nn.Module):
         self.size = sum(part.size for part in parts)
 
     def forward(self, inputs: Tensors) -> Tensor:
-        features = [part.forward(inputs[name]) for name, part in zip(self._names, self.parts, strict=True)]
-        return features[0] if len(features) == 1 else torch.cat(features, 1)
+        features = [part(inputs[name]) for name, part in zip(self._names, self.parts, strict=True)]
+        joined: Tensor = features[0] if len(features) == 1 else torch.cat(features, 1)
+        return joined
 
 
 def build_encoder(space: Space, design: Design, seed: int) -> Encoder | OwnEncoder:

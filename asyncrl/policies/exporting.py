@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
+from asyncrl.compute.tensors import Tensors
 from asyncrl.envs.spaces import MASK_KEY, MASKS_KEY, Leaf
 from asyncrl.errors import ConfigError
-from asyncrl.policies.layers import Tensors
 from asyncrl.policies.own_modules import example_columns
 from asyncrl.policies.policy import Policy
 

@@ -3,10 +3,10 @@
 import torch
 from msgspec.structs import replace
 
+from asyncrl.compute.tensors import Tensors
 from asyncrl.envs.spaces import ChoiceLeaf, Space
 from asyncrl.errors import ConfigError
 from asyncrl.policies.connectors import REWARD, Connector
-from asyncrl.policies.layers import Tensors
 from asyncrl.policies.normalizer import Normalize
 
 _MOST_FRAMES = 256

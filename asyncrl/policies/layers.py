@@ -1,4 +1,4 @@
-"""Layers that draw nothing from torch's global random state, and MLPs made of them."""
+"""Layers that take nothing from torch's global random state, and MLPs made of them."""
 
 import math
 from itertools import pairwise
@@ -6,14 +6,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from asyncrl.compute.kernels import dense
 from asyncrl.config import Model
 from asyncrl.episodes.buffer.memory import free_bytes
-from asyncrl.episodes.chunks import Columns
 from asyncrl.errors import ConfigError
-from asyncrl.policies.kernels import dense
-
-Tensors = dict[str, Tensor]
-"""Columns as tensors, by name, with the batch first."""
 
 HIDDEN_GAIN = math.sqrt(2)
 _COPIES_IN_TRAINING = 12
@@ -59,35 +55,14 @@ def _check_room(parameters: int, copies: int) -> None:
         )
 
 
-def initialize(network: nn.Module, generator: torch.Generator) -> None:
-    """Give every layer orthogonal weights and zero biases."""
+def initialize(network: nn.Module, seed: int) -> None:
+    """Give every layer of ours orthogonal weights and zero biases."""
+    generator = torch.Generator().manual_seed(seed)
     for layer in network.modules():
         if isinstance(layer, Linear | Conv2d):
             assert layer.bias is not None
             nn.init.orthogonal_(layer.weight, layer.gain, generator)
             nn.init.zeros_(layer.bias)
-
-
-def settle(network: nn.Module) -> None:
-    """Make our own modules' parts and tensors plain attributes. They must not be moved or replaced after.
-
-    `nn.Module` finds them by way of a failed lookup, which is half the cost of acting with a small net.
-    """
-    for module in network.modules():
-        if type(module).__module__.startswith("asyncrl."):
-            vars(module).update({**module._parameters, **module._buffers, **module._modules})
-
-
-def to_tensors(columns: Columns) -> Tensors:
-    return {name: torch.from_numpy(column) for name, column in columns.items()}
-
-
-def to_arrays(columns: Tensors) -> Columns:
-    return {name: column.numpy() for name, column in columns.items()}
-
-
-def copy_out(tensors: Tensors) -> Columns:
-    return {name: tensor.detach().to("cpu", copy=True).numpy() for name, tensor in tensors.items()}
 
 
 class Mlp(nn.Module):
@@ -98,13 +73,12 @@ class Mlp(nn.Module):
         widths = [inputs, *model.hidden]
         self.hidden = nn.ModuleList(Linear(a, b, activation=model.activation) for a, b in pairwise(widths))
         self.output = Linear(widths[-1], outputs, output_gain)
-        self._layers = [*self.hidden, self.output]
 
     def forward(self, x: Tensor) -> Tensor:
-        # For a small net, calling each layer as a module would cost as much as its arithmetic.
-        for layer in self._layers:
-            x = layer.forward(x)
-        return x
+        for layer in self.hidden:
+            x = layer(x)
+        outputs: Tensor = self.output(x)
+        return outputs
 
     @torch.no_grad()
     def scale_outputs(self, factor: float) -> None:

@@ -25,10 +25,10 @@ class Lstm(nn.Module):
     def forward(self, x: Tensor, states: Tensor, continues: Tensor | None) -> tuple[Tensor, Tensor]:
         """The output for each row; and when acting, where no row continues another, the states after them.
 
-        In training the rows are cut into runs of `sequence_steps`, with no regard for episodes. The state
-        is taken from `states` where a run begins or a row does not continue, so only the end is padded.
+        In training the rows are cut into sequences of `sequence_steps`, with no regard for episodes. The
+        state is from `states` where a sequence begins or a row does not continue. Only the end is padded.
         """
-        gates = self.from_input.forward(x)
+        gates = self.from_input(x)
         if continues is None:
             hidden, cell = self._step(gates, *states.chunk(2, 1))
             return hidden, torch.cat([hidden, cell], 1)
@@ -46,9 +46,12 @@ class Lstm(nn.Module):
         return torch.stack(outputs, 1).flatten(0, 1)[: len(x)], states
 
     def _step(self, gates: Tensor, hidden: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
-        write, keep, show, news = (gates + self.from_state.forward(hidden)).sigmoid().chunk(4, 1)
-        cell = torch.addcmul(keep * cell, write, 2 * news - 1)  # a tanh, out of the one call to sigmoid
-        return show * cell.tanh(), cell
+        input_gate, forget_gate, output_gate, candidate = (
+            (gates + self.from_state(hidden)).sigmoid().chunk(4, 1)
+        )
+        # The candidate becomes a tanh, out of the one call to sigmoid.
+        cell = torch.addcmul(forget_gate * cell, input_gate, 2 * candidate - 1)
+        return output_gate * cell.tanh(), cell
 
     def _by_time(self, rows: Tensor) -> tuple[Tensor, ...]:
         padded = pad(rows, (0, 0, 0, -len(rows) % self.sequence_steps))

@@ -1,25 +1,31 @@
 """The networks that algorithms train."""
 
+from contextlib import nullcontext
+from typing import Any
+
 import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
+from asyncrl.compute.devices import seeded_global_generator
+from asyncrl.compute.tensors import Tensors
 from asyncrl.config import Model
 from asyncrl.envs.spaces import Space
 from asyncrl.policies.encoders import build_encoder
-from asyncrl.policies.layers import Mlp, Tensors
+from asyncrl.policies.heads import Head
+from asyncrl.policies.layers import Mlp
 from asyncrl.policies.memory import CONTINUES, STATE, Lstm
 from asyncrl.policies.own_modules import OwnModule, width_of
 from asyncrl.policies.weights import Design
+from asyncrl.seeding import derive_seed
 
-_FEW_ACTIONS = 64
-_RETURN_MEMORY_BATCHES = 30
+_RETURN_BATCHES = 30
 _SMALLEST_VARIANCE = 1e-8
 """Of returns, which come in units of the rewards' own scale."""
 
 
-class _FadingMoments(nn.Module):
-    """A mean and a variance, in float64, over about the last `_RETURN_MEMORY_BATCHES` batches."""
+class _MovingMoments(nn.Module):
+    """A mean and a variance, in float64, over about the last `_RETURN_BATCHES` batches."""
 
     count: Tensor
     mean: Tensor
@@ -31,7 +37,7 @@ class _FadingMoments(nn.Module):
             self.register_buffer(name, torch.tensor(value, dtype=torch.float64))
 
     def update(self, batch: Tensor) -> None:
-        share = len(batch) / self.count.mul_(1 - 1 / _RETURN_MEMORY_BATCHES).add_(len(batch))
+        share = len(batch) / self.count.mul_(1 - 1 / _RETURN_BATCHES).add_(len(batch))
         shift = batch.mean() - self.mean
         self.variance.mul_(1 - share).add_(share * (batch.var(correction=0) + (1 - share) * shift.square()))
         self.mean.add_(share * shift)
@@ -46,11 +52,12 @@ class Critic(nn.Module):
     def __init__(self, inputs: int, model: Model) -> None:
         super().__init__()
         self.layers = Mlp(inputs, 1, model, output_gain=1.0)
-        self.returns = _FadingMoments()
+        self.returns = _MovingMoments()
 
     def forward(self, features: Tensor) -> Tensor:
         """Outputs of shape (B, 1)."""
-        return self.layers.forward(features)
+        outputs: Tensor = self.layers(features)
+        return outputs
 
     def values(self, outputs: Tensor) -> Tensor:
         """Outputs as values in the units of the rewards, in float64."""
@@ -76,63 +83,31 @@ class Critic(nn.Module):
         return (self.returns.variance + _SMALLEST_VARIANCE).sqrt()
 
 
-class Dueling(Mlp):
-    """Q-values as a value plus advantages that average 0 (Wang et al., 2016)."""
-
-    combine: Tensor | None
-
-    def __init__(self, inputs: int, actions: int, model: Model) -> None:
-        super().__init__(inputs, 1 + actions, model, output_gain=0.1)
-        # The formula is linear, so for few actions one product can stand in for its several small calls.
-        combine = _q_values(torch.eye(1 + actions, dtype=torch.float32)) if actions <= _FEW_ACTIONS else None
-        self.register_buffer("combine", combine, persistent=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        outputs = super().forward(x)
-        return _q_values(outputs) if self.combine is None else outputs @ self.combine
-
-
-def _q_values(outputs: Tensor) -> Tensor:
-    value, advantages = outputs[:, :1], outputs[:, 1:]
-    return value + advantages - advantages.mean(1, keepdim=True)
-
-
 class Network(nn.Module):
-    """Separate MLPs for the policy and, if the head has one, the value, over one encoder and one memory."""
+    """The head's layers, and a critic's if it has a value, over one encoder and any LSTM."""
 
     critic: Critic
 
-    def __init__(self, space: Space, design: Design, outputs: int, seed: int) -> None:
+    def __init__(self, space: Space, design: Design, head: Head, outputs: int, seed: int) -> None:
         super().__init__()
         model = design.model
         self.encoder = build_encoder(space, design, seed)
         self.lstm = Lstm(self.encoder.size, model.memory_size, model.sequence_steps) if model.memory else None
         features = self.encoder.size + (self.lstm.size if self.lstm else 0)
-        self.actor = (
-            Dueling(features, outputs, model) if design.head == "q" else Mlp(features, outputs, model, 0.01)
-        )
-        if design.head == "stochastic":
+        with nullcontext() if design.has_built_in_head else seeded_global_generator(derive_seed(seed)):
+            self.actor = head.layers(features, outputs, model)
+        if head.has_value:
             self.critic = Critic(features, model)
 
-    def forward(self, inputs: Tensors) -> Tensor:
-        """The outputs that the action distribution takes."""
-        return self.advance(inputs)[0]
-
-    def advance(self, inputs: Tensors) -> tuple[Tensor, Tensors]:
-        """The outputs, and what to remember for the next step."""
-        features, memory = self._features(inputs)
-        return self.actor.forward(features), memory
-
-    def with_critic(self, inputs: Tensors) -> tuple[Tensor, Tensor]:
-        features, _ = self._features(inputs)
-        return self.actor.forward(features), self.critic.forward(features)
-
-    def _features(self, inputs: Tensors) -> tuple[Tensor, Tensors]:
-        features = self.encoder.forward(inputs)
-        if self.lstm is None:
-            return features, {}
-        recalled, state = self.lstm.forward(features, inputs[STATE], inputs.get(CONTINUES))
-        return torch.cat([features, recalled], 1), {STATE: state}
+    def forward(self, inputs: Tensors, *, with_values: bool = False, with_state: bool = False) -> Any:
+        """The outputs that the distribution takes: alone, or with the critic's, or with the LSTM's state."""
+        features, state = self.encoder(inputs), {}
+        if (lstm := self.lstm) is not None:
+            recurrent, state[STATE] = lstm(features, inputs[STATE], inputs.get(CONTINUES))
+            features = torch.cat([features, recurrent], 1)
+        if with_values:
+            return self.actor(features), self.critic(features)
+        return (self.actor(features), state) if with_state else self.actor(features)
 
 
 class OwnNetwork(OwnModule):
@@ -150,17 +125,8 @@ class OwnNetwork(OwnModule):
             width_of(self.example[1].reshape(len(self.example[0]), -1), "model.network must return values", 1)
             self.critic = Critic(1, replace(design.model, hidden=()))
 
-    def forward(self, inputs: Tensors) -> Tensor:
-        return self.advance(inputs)[0]
-
-    def advance(self, inputs: Tensors) -> tuple[Tensor, Tensors]:
-        returned = self.call(inputs)
-        return returned[0] if self._has_values else returned, {}
-
-    def with_critic(self, inputs: Tensors) -> tuple[Tensor, Tensor]:
-        outputs, values = self.call(inputs)
-        return outputs, self.critic.forward(values.reshape(-1, 1))
-
-
-def build_network(space: Space, design: Design, outputs: int, seed: int) -> Network | OwnNetwork:
-    return (Network if design.model.network is None else OwnNetwork)(space, design, outputs, seed)
+    def forward(self, inputs: Tensors, *, with_values: bool = False, with_state: bool = False) -> Any:
+        outputs, values = self.call(inputs) if self._has_values else (self.call(inputs), None)
+        if with_values:
+            return outputs.float(), self.critic(values.float().reshape(-1, 1))  # type: ignore[union-attr]
+        return (outputs.float(), {}) if with_state else outputs.float()

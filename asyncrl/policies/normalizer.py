@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from asyncrl.compute.tensors import Tensors
 from asyncrl.envs.spaces import BoxLeaf, ImageLeaf, Leaf, Space
 from asyncrl.episodes.chunks import Array, Chunks, Columns
 from asyncrl.episodes.episode import End
 from asyncrl.events import Event, Note, RunWarning
 from asyncrl.policies.connectors import Connector
-from asyncrl.policies.layers import Tensors
 
 _LIMIT = 10.0
 """In deviations, as are the next three."""

@@ -1,20 +1,17 @@
 """Users' own torch modules, as parts of a policy."""
 
 import copy
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from asyncrl.compute.devices import seeded_global_generator
+from asyncrl.compute.tensors import Tensors
 from asyncrl.config.imports import build
 from asyncrl.envs.spaces import ChoiceLeaf, Space
 from asyncrl.errors import ConfigError
-from asyncrl.policies.layers import Tensors
 
-_one_at_a_time = threading.Lock()
 _EXAMPLE_ROWS = 2
 
 
@@ -24,12 +21,11 @@ class OwnModule(nn.Module):
     def __init__(self, setting: str, part: Any, space: Space, seed: int, *arguments: Any) -> None:
         super().__init__()
         self._space = space
-        # Its layers draw on torch's global random state, which is put back as it was.
-        with _one_at_a_time, torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+        with seeded_global_generator(seed):
             module = build(setting, part, nn.Module, {}, space.to_gymnasium(), *arguments)
             self.module = copy.deepcopy(module) if module is part else module
-            self._trainable = [parameter for parameter in self.parameters() if parameter.requires_grad]
+            dtypes = {parameter.dtype for parameter in self.parameters() if parameter.is_floating_point()}
+            self._dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
             try:
                 with torch.no_grad():
                     self.example = self.eval().call(example_columns(space))
@@ -39,14 +35,9 @@ class OwnModule(nn.Module):
                     f"{setting} fails on a batch of {_EXAMPLE_ROWS} observations: {problem}"
                 ) from error
 
-    def freeze_as_built(self) -> None:
-        self.requires_grad_(False)
-        for parameter in self._trainable:
-            parameter.requires_grad_()
-
     def call(self, inputs: Tensors) -> Any:
         columns = {
-            leaf.name: inputs[leaf.name].long() if isinstance(leaf, ChoiceLeaf) else inputs[leaf.name].float()
+            leaf.name: inputs[leaf.name].to(torch.int64 if isinstance(leaf, ChoiceLeaf) else self._dtype)
             for leaf in self._space.leaves
         }
         return self.module(self._space.nest(columns))
@@ -58,24 +49,8 @@ class OwnEncoder(OwnModule):
         self.size = width_of(self.example, "model.encoder must return features")
 
     def forward(self, inputs: Tensors) -> Tensor:
-        features: Tensor = self.call(inputs)
+        features: Tensor = self.call(inputs).float()
         return features
-
-
-def own_modules(network: nn.Module) -> list[OwnModule]:
-    return [module for module in network.modules() if isinstance(module, OwnModule)]
-
-
-@contextmanager
-def as_when_acting(modules: list[OwnModule]) -> Iterator[None]:
-    """With no dropout, and no learning by batch norm."""
-    for module in modules:
-        module.eval()
-    try:
-        yield
-    finally:
-        for module in modules:
-            module.train()
 
 
 def width_of(output: Any, demand: str, expected: int | None = None) -> int:

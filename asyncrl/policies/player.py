@@ -1,6 +1,7 @@
 """A policy at work on arrays, in many episodes at once."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,11 +9,11 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
+from asyncrl.compute.tensors import Tensors, to_arrays, to_tensors
 from asyncrl.envs.checks import BadData, ValueCheck, find_mask, flat_mask, leaf_value
 from asyncrl.envs.spaces import ChoiceLeaf, Space
 from asyncrl.episodes.chunks import Array, Columns, take
 from asyncrl.policies.connectors import REWARD
-from asyncrl.policies.layers import Tensors, to_arrays, to_tensors
 from asyncrl.policies.memory import STATE
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ class Players:
 
     def __init__(self, policy: "Policy", slots: int) -> None:
         self.policy = policy
-        self.advance: Callable[[Tensors], tuple[Tensor, Tensors]] = policy.network.advance
+        self.advance: Callable[[Tensors], tuple[Tensor, Tensors]] = partial(policy.network, with_state=True)
         self._initial = to_arrays(policy.initial_memory())
         self._memory = {name: value[None].repeat(slots, 0) for name, value in self._initial.items()}
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from asyncrl.compute.tensors import Tensors, copy_out, to_arrays, to_tensors
 from asyncrl.config.imports import build
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.episodes.chunks import Chunks, Columns
@@ -15,12 +16,13 @@ from asyncrl.events import Event
 from asyncrl.policies import from_env
 from asyncrl.policies.connectors import REWARD, Connector, Pipeline
 from asyncrl.policies.distributions import ActionDistribution
-from asyncrl.policies.encoders import cnns, describe_encoder
-from asyncrl.policies.layers import Tensors, check_room_to_train, copy_out, initialize, to_arrays, to_tensors
+from asyncrl.policies.encoders import Encoder, build_encoder, cnns, describe_encoder
+from asyncrl.policies.heads import head_of, with_default_sizes
+from asyncrl.policies.layers import check_room_to_train, initialize
 from asyncrl.policies.memory import STATE
-from asyncrl.policies.networks import build_network
+from asyncrl.policies.networks import Network, OwnNetwork
 from asyncrl.policies.normalizer import Normalize, Statistics
-from asyncrl.policies.own_modules import own_modules
+from asyncrl.policies.own_modules import OwnEncoder
 from asyncrl.policies.player import Player, blank_samples
 from asyncrl.policies.to_env import fitters
 from asyncrl.policies.weights import SOLO, Design, Lineup, Weights
@@ -39,20 +41,27 @@ class Policy(nn.Module):
     has_seen_masks: Tensor
     """Whether any action was masked in training."""
     randomness: Tensor
-    """The share of actions that are drawn uniformly instead, unless it is acting greedily."""
+    """The share of actions that are sampled uniformly instead, unless it is acting greedily."""
 
     def __init__(self, spec: EnvSpec, design: Design, seed: int | None) -> None:
         """With no `seed`, it holds no weights until `load` gives it some."""
         super().__init__()
-        self.spec, self.design = spec, (design := design.resolved(spec))
+        self.spec, self.design = spec, (design := with_default_sizes(design, spec))
         connectors = _from_env(design)
         self._final_normalizers = [last for last in connectors[-1:] if isinstance(last, Normalize)]
         """One or none. As an attribute of its own, it would be saved twice."""
         self.from_env = Pipeline(connectors, defers_last=bool(self._final_normalizers))
         self.inputs = self.from_env.bind(design.observed(spec.observation), spec.action)
         """The space that the network sees."""
-        self.distribution = ActionDistribution(spec.action, design)
-        self.network = build_network(self.inputs, design, self.distribution.size, seed or 0)
+        head = head_of(design)
+        head.check(spec.action)
+        parts = [head.distribution(leaf, design.model) for leaf in spec.action.leaves]
+        self.distribution = ActionDistribution(spec.action, parts)
+        self.network: Network | OwnNetwork
+        if design.model.network is None:
+            self.network = Network(self.inputs, design, head, self.distribution.size, seed or 0)
+        else:
+            self.network = OwnNetwork(self.inputs, design, self.distribution.size, seed or 0)
         self._cnns = cnns(self.network)
         own = (
             build("connectors.policy_to_env", part, Connector).own_copy()
@@ -64,10 +73,12 @@ class Policy(nn.Module):
         self.version = 0
         """The number of batches behind these weights."""
         self._randomness = 0.0
+        learned = (*self.network.parameters(), *self.distribution.parameters())
+        self._trainable = [parameter for parameter in learned if parameter.requires_grad]
         self.requires_grad_(False).eval()
         if seed is not None:
             check_room_to_train(self.parameter_count)
-            initialize(self, torch.Generator().manual_seed(seed))
+            initialize(self, seed)
 
     @classmethod
     def restore(cls, weights: Weights, version: int = 0) -> "Policy":
@@ -123,6 +134,12 @@ class Policy(nn.Module):
         return self.inputs.has_images or self.parameter_count >= _LARGE_PARAMETERS
 
     @property
+    def is_built_in(self) -> bool:
+        """Whether none of the user's code is in its network or distribution."""
+        model = self.design.model
+        return model.encoder is None and model.network is None and self.design.has_built_in_head
+
+    @property
     def step_bytes(self) -> int:
         """About what one step takes in a batch: its observation, and what connectors add to that."""
         raw = {(leaf.name, leaf.shape) for leaf in self.spec.observation.leaves}
@@ -133,17 +150,25 @@ class Policy(nn.Module):
     def encoders(self) -> dict[str, str]:
         """In words, how each input reaches the network."""
         normalized = {name for c in self.from_env.steps if isinstance(c, Normalize) for name in c.reads or ()}
-        is_own = bool(own_modules(self.network))
+        is_own = self.design.model.encoder is not None or self.design.model.network is not None
         return {
             leaf.name: "normalised, " * (leaf.name in normalized)
             + ("your own module" if is_own else describe_encoder(leaf, self.design))
             for leaf in self.inputs.leaves
         }
 
+    def new_encoder(self, seed: int) -> Encoder | OwnEncoder:
+        """One like the network's, with weights of its own, as for a critic. It gives `size` features."""
+        encoder = build_encoder(self.inputs, self.design, seed)
+        initialize(encoder, seed)
+        for new, measured in zip(cnns(encoder), self._cnns, strict=False):
+            new.scale = measured.scale
+        return encoder.train()
+
     def normalized(self, inputs: Tensors) -> Tensors:
         """Recorded inputs, with a final normaliser applied."""
         for normalizer in self._final_normalizers:
-            inputs = inputs | normalizer.forward(inputs)
+            inputs = inputs | normalizer(inputs)
         return inputs
 
     def statistics(self) -> Statistics:
@@ -164,14 +189,14 @@ class Policy(nn.Module):
     ) -> tuple[Tensors, Tensors]:
         """The most likely actions for a batch of raw observations, and the memory after them."""
         inputs = observations | memory | ({} if rewards is None else {REWARD: rewards})
-        inputs |= self.from_env.forward(inputs)
-        outputs, state = self.network.advance(inputs)
+        inputs |= self.from_env(inputs)
+        outputs, state = self.network(inputs, with_state=True)
         samples = self.distribution.mode(self.distribution.masked(outputs, masks))
         after = inputs | state | samples
-        return samples | self.to_env.forward(samples), {name: after[name] for name in memory}
+        return samples | self.to_env(samples), {name: after[name] for name in memory}
 
     def choose(self, outputs: Tensor, random: np.random.Generator | None) -> Columns:
-        """Samples for masked outputs: drawn with `random`, or else the most likely ones."""
+        """Samples for masked outputs: made with `random`, or else the most likely ones."""
         if random is None:
             return to_arrays(self.distribution.mode(outputs))
         samples = self.distribution.sample(outputs, random)
@@ -183,9 +208,9 @@ class Policy(nn.Module):
     def unfreeze(self, device: torch.device) -> None:
         """Ready it for learning on `device`. What the user's own modules had frozen stays so."""
         for part in (self.network, self.distribution):
-            part.to(device).train().requires_grad_()
-        for module in own_modules(self.network):
-            module.freeze_as_built()
+            part.to(device).train()
+        for parameter in self._trainable:
+            parameter.requires_grad_()
 
     def explore(self, randomness: float) -> None:
         self.randomness.fill_(randomness)

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from asyncrl.compute.tensors import Tensors
 from asyncrl.envs.spaces import BoxLeaf, ChoiceLeaf, Space
 from asyncrl.episodes.chunks import Array
 from asyncrl.policies.connectors import Connector
-from asyncrl.policies.layers import Tensors
 
 _LARGEST_BOUND = 1e9
 

@@ -6,12 +6,12 @@ from typing import Any
 from msgspec.structs import replace
 from torch import nn
 
+from asyncrl.compute.tensors import Tensors, to_tensors
 from asyncrl.config import Config
 from asyncrl.config.imports import build
 from asyncrl.episodes.chunks import Chunks, take
 from asyncrl.errors import ConfigError
 from asyncrl.policies.connectors import REWARD, Connector
-from asyncrl.policies.layers import Tensors, to_tensors
 
 
 class ClipRewards(Connector):
@@ -44,14 +44,14 @@ class ToLearner(nn.ModuleList):
             build("connectors.to_learner", part, Connector, BUILT_IN).own_copy() for part in parts
         )
 
-    def rework(self, chunks: Chunks) -> Chunks:
+    def transform(self, chunks: Chunks) -> Chunks:
         connectors: list[Any] = list(self)
         if not connectors:
             return chunks
         columns = {REWARD: chunks.rewards, "terminated": chunks.is_terminal, **chunks.actions}
         if any(
             type(connector) not in BUILT_IN.values() for connector in connectors
-        ):  # pixels are dear to copy
+        ):  # pixels are expensive to copy
             rows = chunks.step_rows
             columns |= take(chunks.observations, rows)
             columns |= {
@@ -60,7 +60,7 @@ class ToLearner(nn.ModuleList):
         tensors = to_tensors(columns)
         for connector in connectors:
             connector.learn(tensors)
-            tensors |= connector.forward(tensors)
+            tensors |= connector(tensors)
             if (shape := tuple(tensors[REWARD].shape)) != (chunks.steps,):
                 name = type(connector).__name__
                 raise ConfigError(

@@ -1,12 +1,11 @@
 """Policies as plain values, which can be published, sent and saved. Nobody changes one."""
 
-from typing import Self
+from typing import Any, Self
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from asyncrl.config import Config, Connectors, Model
-from asyncrl.config.algorithms import Head
 from asyncrl.envs.spaces import BoxLeaf, EnvSpec, ImageLeaf, Space
 from asyncrl.episodes.chunks import Columns
 
@@ -21,7 +20,8 @@ class Design(Struct, frozen=True):
 
     model: Model = field(default_factory=Model)
     connectors: Connectors = field(default_factory=Connectors)
-    head: Head = "stochastic"
+    head: Any = "stochastic"
+    """The name of a built-in one, or the user's own."""
     measures_scales: bool = True
     """False for a run that began in checkpoint format 1. Its images are divided by their declared bound, its
     variances have a floor, and it learns rewards in the env's own units."""
@@ -44,11 +44,9 @@ class Design(Struct, frozen=True):
                 space = space.with_leaf(replace(leaf, peak=None))
         return space
 
-    def resolved(self, spec: EnvSpec) -> Self:
-        numbers = sum(leaf.size for leaf in (*spec.observation.leaves, *spec.action.leaves))
-        only_images = self.observed(spec.observation).only_images
-        model = self.model.resolved(self.head, only_images=only_images, numbers=numbers)
-        return replace(self, model=model)
+    @property
+    def has_built_in_head(self) -> bool:
+        return isinstance(self.head, str) and ":" not in self.head
 
 
 class Weights(Struct, frozen=True, eq=False):

@@ -38,9 +38,7 @@ class Dispatcher:
     def __init__(self, config: Config, launcher: Launcher, device: torch.device, open_link: OpenLink) -> None:
         self._faults, self._open_link, self._relays = config.faults, open_link, list[Relay]()
         self._is_inline, self._launcher = launcher.mode == "inline", launcher
-        self._device = (
-            str(device) if config.runners.placement == "process" or device.type == "cpu" else "auto"
-        )
+        self._device = str(device) if config.runners.placement == "process" else "cpu"  # Ray reserves no GPU
         self._runners, self._max_lag = config.runners.num_env_runners, config.algorithm.max_policy_lag
         # The envs travel by themselves, and the settings of a user's algorithm may not be importable there.
         algorithm = config.algorithm if type(config.algorithm) in ALGORITHMS.values() else PPO()

@@ -20,9 +20,8 @@ from asyncrl.actors.heap import trim_heap_regularly
 from asyncrl.actors.latest import Latest
 from asyncrl.actors.stopwatch import Stopwatch
 from asyncrl.actors.supervisor import unwrapped_errors
-from asyncrl.algorithms.devices import choose_device
-from asyncrl.algorithms.threads import single_threaded
 from asyncrl.callbacks import Hooks
+from asyncrl.compute.devices import choose_device, single_threaded
 from asyncrl.envs.errands import Errand
 from asyncrl.envs.hosts.launcher import Launcher
 from asyncrl.envs.hosts.shipping import unpack

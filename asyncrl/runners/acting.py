@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from asyncrl.actors.thread import WorkerThread
-from asyncrl.algorithms.devices import send
-from asyncrl.algorithms.threads import claim_thread
+from asyncrl.compute.devices import claim_thread
+from asyncrl.compute.tensors import Tensors, cache_attributes, send, to_tensors
 from asyncrl.envs.board import STARTED
 from asyncrl.envs.results import Results
 from asyncrl.episodes.chunks import Array, Columns
-from asyncrl.policies.layers import Tensors, settle, to_tensors
 from asyncrl.policies.player import Decisions, Players
 from asyncrl.policies.policy import Policy
 from asyncrl.policies.weights import Weights
@@ -48,7 +47,7 @@ class Actor:
         self._stage = stage if self.policy.is_large else None
         self._placed = False
         if self._stage is None:
-            settle(self.policy)
+            cache_attributes(self.policy)
 
     async def load(self, weights: Weights) -> None:
         if weights is not self.weights:
@@ -79,10 +78,12 @@ class Actor:
         if not stage.claimed:
             claim_thread(stage.device, 1)
         network = self.policy.network.to(stage.device)
-        settle(self.policy)
+        cache_attributes(self.policy)
 
         def advance(inputs: Tensors) -> tuple[Tensor, Tensors]:
-            outputs, memory = network.advance({name: send(v, stage.device) for name, v in inputs.items()})
+            outputs, memory = network(
+                {name: send(v, stage.device) for name, v in inputs.items()}, with_state=True
+            )
             return outputs.cpu(), {name: value.cpu() for name, value in memory.items()}
 
         self.players.advance, self._placed, stage.claimed = advance, True, True

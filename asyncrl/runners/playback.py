@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from asyncrl.actors.thread import WorkerThread
+from asyncrl.compute.tensors import to_arrays, to_tensors
 from asyncrl.config import ReplaySettings
 from asyncrl.envs.checks import ValueCheck, flat_mask
 from asyncrl.envs.spaces import MASK_KEY, ChoiceLeaf, EnvSpec, Space
@@ -15,7 +16,6 @@ from asyncrl.episodes.chunks import MASKS, Array, Chunks, Columns, concatenate, 
 from asyncrl.episodes.episode import OPEN, Episode
 from asyncrl.episodes.recording import read_columns
 from asyncrl.errors import ConfigError, FormatError
-from asyncrl.policies.layers import to_arrays, to_tensors
 from asyncrl.policies.player import Players
 from asyncrl.policies.policy import Policy
 from asyncrl.policies.to_env import fitters

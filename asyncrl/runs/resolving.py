@@ -16,9 +16,10 @@ from asyncrl.envs.spaces import EnvSpec
 from asyncrl.episodes.buffer.memory import free_bytes
 from asyncrl.errors import ConfigError
 from asyncrl.learner.learner import Learner, LearnerState, open_learner
+from asyncrl.policies.heads import with_default_sizes
 from asyncrl.policies.policy import Policy
 from asyncrl.policies.weights import SOLO, Design, Lineup
-from asyncrl.runs.checkpoints.resuming import History
+from asyncrl.runs.checkpoints.resuming import History, with_stored_sizes
 from asyncrl.runs.launches import by_path
 from asyncrl.runs.lineups import starting_lineup
 
@@ -56,6 +57,7 @@ def training_envs(config: Config, spec: EnvSpec) -> int:
 
 def resolved(config: Config, spec: EnvSpec, traits: Traits, history: History, *, atari: bool) -> Config:
     """A resumed run keeps its encoders, and the sizes of its batches while it keeps its number of envs."""
+    config = with_stored_sizes(config, history.latest)
     given = _with_earlier_sizes(config, by_path(history.settings))
     design = Design.of(config, measures_scales=history.measures_scales)
     images = any(
@@ -64,7 +66,7 @@ def resolved(config: Config, spec: EnvSpec, traits: Traits, history: History, *,
     envs, agents = training_envs(config, spec), traits.agents_at_once
     algorithm = given.resolved_algorithm(images=images, atari=atari, envs=envs, agents=agents)
     if spec.agents is None:
-        return replace(config, algorithm=algorithm, model=design.resolved(spec).model)
+        return replace(config, algorithm=algorithm, model=with_default_sizes(design, spec).model)
     if agents > FEW_AGENTS and getattr(given.algorithm, "minibatch_size", 0) is None:
         algorithm = replace(algorithm, minibatch_size=None)  # it follows the agents that do act
     return replace(config, algorithm=algorithm)

@@ -7,9 +7,8 @@ import anyio
 
 from asyncrl.actors.supervisor import unwrapped_errors
 from asyncrl.actors.thread import run_in_thread
-from asyncrl.algorithms.devices import choose_device
-from asyncrl.algorithms.threads import single_threaded
 from asyncrl.callbacks import Hooks
+from asyncrl.compute.devices import choose_device, single_threaded
 from asyncrl.config import Config
 from asyncrl.envs.hosts.launcher import Launcher
 from asyncrl.envs.pool import open_pool

@@ -12,9 +12,8 @@ from msgspec.structs import replace
 
 from asyncrl.actors.heap import trim_heap_regularly
 from asyncrl.actors.thread import run_in_thread
-from asyncrl.algorithms.devices import choose_device
-from asyncrl.algorithms.threads import single_threaded
 from asyncrl.callbacks import Hooks
+from asyncrl.compute.devices import choose_device, single_threaded
 from asyncrl.config import Config
 from asyncrl.envs.incidents import fatal
 from asyncrl.envs.spaces import EnvSpec
@@ -58,7 +57,7 @@ class Training:
         self.config = config = replace(config, stop=config.stop.resolved())
         self.stop_reason: StopReason | None = None
         self._launchers, self._folder, self._hub = launchers, folder, hub
-        self._device = device = choose_device(config.device)
+        self._device = device = choose_device(config.device, hub.emit)
         self._hooks = hooks = Hooks(config.callbacks)
         self._loop, self._updating = asyncio.get_running_loop(), asyncio.Lock()
         self._learning, self._whole_run = anyio.CancelScope(), anyio.CancelScope()

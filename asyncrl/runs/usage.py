@@ -41,7 +41,7 @@ class UsageMeter:
             self.latest = SystemUse(cores=cores, cpu_percent=100 * share, memory_mb=memory / 1e6)
             if self._device.type == "cuda":
                 self.latest.gpu_memory_mb = torch.cuda.memory_reserved(self._device) / 1e6
-                with suppress(ImportError, RuntimeError):  # it needs NVIDIA's nvidia-ml-py
+                with suppress(Exception):  # it needs NVIDIA's nvidia-ml-py, which has errors of its own
                     self.latest.gpu_percent = torch.cuda.utilization(self._device)
         self._cpu_s, self._measured = cpu_s, now
         self._due = now + max(_SHORTEST_GAP_S, (time.thread_time() - began) / _SHARE_OF_TIME)

@@ -10,6 +10,7 @@ import asyncrl
 from asyncrl.envs.spaces import describe
 from asyncrl.learner.pupil import Pupil
 from asyncrl.policies.weights import Design
+from tests.episodes.test_codec import make_chunks
 
 NUMBER = spaces.Box(-9, 9, (1,), np.float32)
 CHOICE, THROTTLE = spaces.Discrete(2), spaces.Box(-1, 1, (1,), np.float32)
@@ -40,3 +41,22 @@ def set_layer(layer, bias, weight=0.0):
 
 def columns(**values):
     return {name.replace("next_", "next "): torch.tensor(value) for name, value in values.items()}
+
+
+def random_chunks(learner, steps, seed=0):
+    random, policy = np.random.default_rng(seed), learner.policy
+    observations = random.normal(size=(steps + 1, 1)).astype("f")
+    chunks = make_chunks([steps], [None], observations, random.normal(size=steps))
+    state = {
+        name: np.zeros((steps + 1, *value.shape), "f") for name, value in policy.initial_memory().items()
+    }
+    samples = chunks.samples if policy.spec.mask_size else {"action": observations[1:].clip(-1, 1)}
+    return replace(chunks, inputs=state, samples=samples)
+
+
+def train(learner, steps, env_steps=0):
+    learner.learn(random_chunks(learner, steps, env_steps), env_steps, steps)
+
+
+def weights_of(learner):
+    return learner.policy.snapshot().state | learner.state()

@@ -8,13 +8,11 @@ from gymnasium import spaces
 from torch.utils._pytree import tree_map
 
 import asyncrl
-from asyncrl.algorithms.replay import ReplayAlgorithm
 from asyncrl.envs.spaces import describe
 from asyncrl.policies.weights import Design
 from asyncrl.runs.checkpoints.files import Checkpoints
 from asyncrl.runs.checkpoints.replay import ReplayFile
 from tests import toys
-from tests.algorithms.test_ppo import cuda
 from tests.conftest import FOREVER, cli, logged, next_event
 
 INLINE = {"env_mode": "inline", "num_envs": 4}
@@ -107,7 +105,7 @@ def test_squashed_log_probabilities_agree_with_torchs():
         describe(spaces.Box(0, 1, (1,)), spaces.Box(-1, 1, (3,))), Design(head="squashed"), 0
     )
     outputs, noise = torch.linspace(-1, 1, 24).reshape(4, 6), torch.linspace(-2, 1, 12).reshape(4, 3)
-    samples, log_probs = policy.distribution.draw(outputs, noise)
+    samples, log_probs = policy.distribution.rsample(outputs, noise)
     normal = torch.distributions.Normal(outputs[:, :3], outputs[:, 3:].exp())
     reference = torch.distributions.TransformedDistribution(normal, torch.distributions.TanhTransform())
     for ours in (log_probs, policy.distribution.log_prob(outputs, {"action": samples})):
@@ -265,25 +263,6 @@ def test_training_and_evaluation_are_recorded_and_can_be_cloned_with_masks_and_h
     np.testing.assert_array_equal(
         batch.inputs["previous action"][batch.step_rows + 1], batch.actions["action"] - 2
     )
-
-
-@cuda
-@pytest.mark.parametrize(("name", "env"), [("dqn", toys.Masked), ("dqn", toys.Pixels), ("sac", Aim)])
-def test_on_a_gpu_replay_steps_are_captured_and_resume_on_the_cpu(name, env, monkeypatch):
-    seen, train = [], ReplayAlgorithm._train
-    monkeypatch.setattr(
-        ReplayAlgorithm, "_train", lambda self, *rest: seen.append(self) or train(self, *rest)
-    )
-    algorithm = {
-        "name": name,
-        "warmup_steps": 64,
-        "batch_steps": 64,
-        "buffer_steps": 1000,
-        "priority_exponent": 0.5,
-    }
-    asyncrl.run(config(env, algorithm, 256, device="cuda"))
-    assert (seen[0].gradient_step.graphs, logged("warning")) == (1, [])
-    assert asyncrl.run(config(env, algorithm, 320)).env_steps == 320
 
 
 @pytest.mark.parametrize("name", ["dqn", "sac", "impala"])

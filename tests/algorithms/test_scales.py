@@ -120,12 +120,12 @@ def test_sac_learns_from_huge_rewards():
 
 
 def test_critics_that_skip_every_step_end_the_run(monkeypatch):
-    train_critics = SAC._train_critics
+    loss = SAC.critic_loss
 
-    def spoilt(self, minibatch, temperature):
-        return train_critics(self, minibatch | {"weights": minibatch["weights"] * torch.inf}, temperature)
+    def spoilt(self, minibatch):
+        return loss(self, minibatch | {"weights": minibatch["weights"] * torch.inf})
 
-    monkeypatch.setattr(SAC, "_train_critics", spoilt)
+    monkeypatch.setattr(SAC, "critic_loss", spoilt)
     with pytest.raises(asyncrl.AsyncRLError, match="not finite"):
         train("sac", quirks.Throttle, 2048)
 

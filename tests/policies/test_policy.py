@@ -5,10 +5,10 @@ from gymnasium import spaces
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 import asyncrl
+from asyncrl.compute.tensors import to_tensors
 from asyncrl.envs.checks import flat_mask
 from asyncrl.envs.spaces import describe
 from asyncrl.policies.encoders import Cnn
-from asyncrl.policies.layers import to_tensors
 from asyncrl.policies.weights import Design
 from tests import toys
 from tests.conftest import logged, small

@@ -24,6 +24,8 @@ _STACK_DUMP_S = 0.05
 _TEMPLATE_EXIT_S = 4.0
 # Hosts are the parallelism. A pool of BLAS threads in each would only fight over the cores.
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+# Otherwise `torch.cuda.is_available()` on the env's import would leave CUDA unusable in every fork.
+_FORK_SAFE_CUDA = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 # Not `-m`, and not multiprocessing: the user's script is never run again, so it needs no main guard.
 _START = "import sys; sys.path[:] = sys.argv[3:]; from asyncrl.envs.hosts.template import main; main()"
 
@@ -56,7 +58,7 @@ class Template:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env=_ONE_THREAD | dict(os.environ),
+                env=_ONE_THREAD | _FORK_SAFE_CUDA | dict(os.environ),
                 start_new_session=True,  # Ctrl-C is for the trainer alone, which closes the envs in order
             )
         self.log = log

@@ -11,7 +11,6 @@ from typing import Any
 
 import msgspec
 
-from asyncrl.config.algorithms import Head
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.episodes.packing import PackedArray
 from asyncrl.episodes.score import Standing
@@ -28,7 +27,7 @@ class StoredDesign(msgspec.Struct):
 
     model: dict[str, Any]
     connectors: dict[str, Any]
-    head: Head
+    head: Any
     measures_scales: bool = False
     """Format 1 lacks it."""
 
@@ -38,6 +37,7 @@ class StoredDesign(msgspec.Struct):
             ("model", key, self.model[key]) for key in ("encoder", "network") if key in self.model
         ]
         found += [("connectors", key, parts) for key, parts in self.connectors.items()]
+        found.append(("algorithm", "head", self.head))
         return [(section, key, value) for section, key, value in found if _names_code(value)]
 
 

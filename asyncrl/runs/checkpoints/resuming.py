@@ -4,9 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from asyncrl.config import Config
-from asyncrl.config.records import name_of, plain, short_name
+from asyncrl.config.records import name_of, plain, recorded, short_name
 from asyncrl.envs.messages import Traits
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.episodes.score import Standing
@@ -39,11 +40,11 @@ def read_history(config: Config, run_dir: Path, warn: Callable[[str], None]) -> 
                 f"{run_dir} has a best checkpoint, and none to continue from: use another run_dir"
             )
         return History()
-    design = Design.of(config, measures_scales=latest.design.measures_scales)
-    ours = store_design(design.resolved(latest.spec) if latest.spec.agents is None else design)
+    ours = store_design(Design.of(with_stored_sizes(config, latest)))
     pairs = {
         "env": (short_name(name_of(config.env)), short_name(latest.env)),
         "algorithm.name": (short_name(plain(config.algorithm)["name"]), short_name(latest.algorithm)),
+        "algorithm.head": (short_name(ours.head), short_name(latest.design.head)),
         **{
             f"{section}.{key}": (short_name(given.get(key)), short_name(stored.get(key)))
             for section, given, stored in (
@@ -71,7 +72,15 @@ def read_history(config: Config, run_dir: Path, warn: Callable[[str], None]) -> 
 
 
 def store_design(design: Design) -> StoredDesign:
-    return StoredDesign(plain(design.model), plain(design.connectors), design.head, design.measures_scales)
+    head = recorded(design.head)
+    return StoredDesign(plain(design.model), plain(design.connectors), head, design.measures_scales)
+
+
+def with_stored_sizes(config: Config, stored: Stored | None) -> Config:
+    """A resumed run keeps the sizes of its network, where they are not given."""
+    unset = [key for key in ("hidden", "activation") if getattr(config.model, key) is None]
+    sizes = {key: stored.design.model.get(key) for key in unset} if stored else {}
+    return replace(config, model=replace(config.model, **sizes))
 
 
 def check_spaces(stored: Stored, spec: EnvSpec, traits: Traits) -> None:

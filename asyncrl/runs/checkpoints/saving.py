@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.config import Config, Connectors, Model
-from asyncrl.config.records import is_description, name_of, plain, short_name
+from asyncrl.config.records import is_description, name_of, plain, recorded, short_name
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.episodes.chunks import Columns
 from asyncrl.episodes.packing import PackedArray
@@ -79,10 +79,12 @@ def store(config: Config, spec: EnvSpec, state: LearnerState, **fields: Any) -> 
 
 
 def _design_from(stored: StoredDesign, config: Config | None, allow_imports: bool) -> Design:
-    sections: dict[str, dict[str, Any]] = {"model": dict(stored.model), "connectors": dict(stored.connectors)}
+    sections = {"model": dict(stored.model), "connectors": dict(stored.connectors)}
+    sections["algorithm"] = {"head": stored.head}
     for section, key, value in stored.own_parts():
-        if config and short_name(plain(getattr(config, section)).get(key)) == short_name(value):
-            sections[section][key] = getattr(getattr(config, section), key)
+        given = getattr(getattr(config, section), key) if config else None
+        if given is not None and short_name(recorded(given)) == short_name(value):
+            sections[section][key] = given
         elif is_description(value):
             raise ConfigError(
                 f"the policy's {section}.{key} was a Python object: "
@@ -94,7 +96,7 @@ def _design_from(stored: StoredDesign, config: Config | None, allow_imports: boo
                 "pass a config that names it too, or allow imports (allow_imports=True, or --allow-imports)"
             )
     model, connectors = Model(**sections["model"]), Connectors(**sections["connectors"])
-    return Design(model, connectors, stored.head, stored.measures_scales)
+    return Design(model, connectors, sections["algorithm"]["head"], stored.measures_scales)
 
 
 def _packed(columns: Columns) -> dict[str, PackedArray]:

@@ -20,7 +20,7 @@ _MINUS_ONE = torch.tensor(-1.0)
 
 
 def dense(x: Tensor, weight: Tensor, bias: Tensor, activation: str = "none") -> Tensor:
-    """`activation(x @ weight.T + bias)`, for `x` of shape (B, inputs)."""
+    """`activation(x @ weight.T + bias)`."""
     if not _suits_onednn(x, weight):
         return _ACTIVATIONS[activation](linear(x, weight, bias))
     x = x.contiguous()  # its transpose becomes a weight in `backward`, and a strided one is 100 times slower
@@ -57,25 +57,34 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, outputs), (for_x, for_weight, for_bias, _) = (
-            context.saved_tensors,
-            context.needs_input_grad,
-        )
+        x, weight, outputs = context.saved_tensors
+        for_x, for_weight, for_bias = (_is_wanted(node) for node, _ in context.next_functions)
+        product: Any = linear if torch.is_grad_enabled() else _onednn  # as for a gradient penalty
         if context.activation == "tanh":
             gradient = torch.ops.aten.tanh_backward.default(gradient, outputs)
         elif context.activation == "relu":
             gradient = torch.ops.aten.threshold_backward.default(gradient, outputs, 0)
         return (
-            _onednn(gradient, weight.T) if for_x else None,
-            _onednn(gradient.T, x.T) if for_weight else None,
+            product(gradient, weight.T) if for_x else None,
+            product(gradient.T, x.T) if for_weight else None,
             gradient.sum(0) if for_bias else None,
             None,
         )
 
 
+def _is_wanted(node: Any) -> bool:
+    """`needs_input_grad` would not know that a `backward` is for some inputs only."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # it is a leaf that `autograd.grad` asks for
+        return True
+
+
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
-    is_eager_cpu = _HAS_ONEDNN and x.is_cpu and x.dtype is torch.float32 and not torch.compiler.is_exporting()
-    return is_eager_cpu and x.shape[0] * weight.numel() >= _MANY_PRODUCTS
+    if torch.compiler.is_exporting() or x.ndim != 2 or x.shape[0] * weight.numel() < _MANY_PRODUCTS:
+        return False
+    is_plain = x.is_cpu and x.dtype is torch.float32 and not torch._C._are_functorch_transforms_active()
+    return _HAS_ONEDNN and is_plain
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:

@@ -1,7 +1,9 @@
+from functools import partial
+
 import pytest
 import torch
 
-from asyncrl.policies.kernels import dense
+from asyncrl.compute.kernels import dense
 
 REFERENCE = {
     "none": torch.clone,
@@ -38,3 +40,15 @@ def test_nan_is_not_hidden_from_the_gradient(activation):
     weight = torch.ones(256, 256, requires_grad=True)
     dense(torch.full((256, 256), torch.nan), weight, torch.zeros(256), activation).sum().backward()
     assert weight.grad.isnan().any()
+
+
+def test_a_large_layer_has_second_derivatives_and_works_under_torch_func():
+    x, weight = torch.randn(2, 256, 256, generator=torch.Generator().manual_seed(0)) / 16
+    results = []
+    for layer in (partial(dense, bias=torch.zeros(256), activation="tanh"), lambda x, w: (x @ w.T).tanh()):
+        leaves = x.clone().requires_grad_(), weight.clone().requires_grad_()
+        [slope] = torch.autograd.grad(layer(*leaves).sum(), leaves[0], create_graph=True)
+        slope.square().sum().backward()
+        by_func = torch.func.grad(lambda w, layer=layer: layer(x, w).sum())(weight)
+        results.append((leaves[1].grad, by_func))
+    torch.testing.assert_close(*results, atol=1e-2, rtol=1e-3)

@@ -1,0 +1,149 @@
+"""Optimisers that keep non-finite gradients out of the weights, without waiting for the device."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from asyncrl.compute.tensors import Tensors
+
+_MOST_STEPS_COUNTED = 1e6
+"""Adam's bias correction has long been 1 by then, and a float32 would stop counting."""
+
+
+class _Group(NamedTuple):
+    """The parameters of one dtype that have gradients, and their state."""
+
+    parameters: list[Tensor]
+    momenta: list[Tensor]
+    variances: list[Tensor]
+    steps: list[Tensor]
+
+
+class Optimizer:
+    """Adam with gradient clipping. Use it as one of `torch.optim`, or call `minimize`.
+
+    A step whose gradient is not finite is skipped, on the device, so a step can be part of a CUDA graph.
+    torch's kernel is called directly: its class takes a second to import a compiler, and its wrappers cost as
+    much as a small net's whole step.
+    """
+
+    def __init__(self, parameters: Iterable[Tensor], learning_rate: Tensor, max_grad_norm: float) -> None:
+        """`learning_rate` is on the parameters' device, and may be changed in place."""
+        self.parameters = list(dict.fromkeys(parameters))
+        self.learning_rate, self._max_grad_norm = learning_rate, max_grad_norm
+        self._momenta = [torch.zeros_like(parameter) for parameter in self.parameters]
+        self._variances = [torch.zeros_like(parameter) for parameter in self.parameters]
+        self._counts = learning_rate.new_zeros(len(self.parameters) + 2)
+        """The steps of each parameter; and since `skipped_all`, those that were taken and those tried."""
+        self._plans: dict[tuple[bool, ...], tuple[list[_Group], Tensor, Tensor]] = {}
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def minimize(self, loss: Tensor) -> Tensor:
+        """`zero_grad`, `loss.backward` and `step`."""
+        self.zero_grad()
+        loss.backward()  # type: ignore[no-untyped-call]
+        return self.step()
+
+    def step(self) -> Tensor:
+        """Move the parameters that have gradients. Return the gradient's norm before clipping."""
+        pattern = tuple([parameter.grad is not None for parameter in self.parameters])
+        if pattern not in self._plans:
+            self._plans[pattern] = self._plan(pattern)
+        groups, if_tried, if_taken = self._plans[pattern]
+        if not groups:
+            return torch.zeros_like(self.learning_rate)
+        gradients = [_dense_gradients(group.parameters) for group in groups]
+        norm = _norm([gradient for group in gradients for gradient in group])
+        scale = (norm / self._max_grad_norm).clamp_(min=1)
+        is_skipped = (scale - scale).nan_to_num_(1)  # 0 if it is finite, else 1
+        self._counts.add_(if_tried)
+        for group, of_group in zip(groups, gradients, strict=True):
+            torch._fused_adam_(
+                group.parameters,
+                of_group,
+                group.momenta,
+                group.variances,
+                [],
+                group.steps,
+                lr=self.learning_rate,
+                beta1=0.9,
+                beta2=0.999,
+                weight_decay=0.0,
+                eps=1e-5,
+                amsgrad=False,
+                maximize=False,
+                grad_scale=scale,
+                found_inf=is_skipped,
+            )
+        self._counts.addcmul_(if_taken, is_skipped, value=-1)
+        return norm
+
+    def skipped_all(self) -> bool:
+        """Whether it has tried steps since the last call, and taken none. This waits for the device."""
+        taken, tried = self._counts.clamp_(max=_MOST_STEPS_COUNTED)[-2:].tolist()
+        self._counts[-2:].zero_()
+        return bool(tried and not taken)
+
+    def state_dict(self) -> Tensors:
+        """The live tensors."""
+        moments = {"momentum": self._momenta, "variance": self._variances}
+        named = {f"{name}.{i}": tensor for name, each in moments.items() for i, tensor in enumerate(each)}
+        return named | {"steps": self._counts[:-2]}
+
+    def _plan(self, has_gradient: tuple[bool, ...]) -> tuple[list[_Group], Tensor, Tensor]:
+        """The groups, and what a step adds to the counts: in all, and only if it is taken."""
+        groups: dict[torch.dtype, _Group] = {}
+        for index, parameter in enumerate(self.parameters):
+            if has_gradient[index]:
+                group = groups.setdefault(parameter.dtype, _Group([], [], [], []))
+                state = parameter, self._momenta[index], self._variances[index], self._counts[index]
+                for tensors, tensor in zip(group, state, strict=True):
+                    tensors.append(tensor)
+        increments = torch.tensor([[*has_gradient, 1, 1], [*has_gradient, 1, 0]]).to(self._counts)
+        return list(groups.values()), increments[0], increments[1]
+
+
+class GradientGuard:
+    """Watches one of `torch.optim`. It cannot skip a step on the device, so a bad gradient is zeroed."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, device: torch.device) -> None:
+        self._taken, self._tried = torch.zeros(2, dtype=torch.int64, device=device)
+        optimizer.register_step_pre_hook(self._before_step)
+
+    def skipped_all(self) -> bool:
+        """As `Optimizer.skipped_all`."""
+        skipped = bool(self._tried and not self._taken)
+        self._taken.zero_()
+        self._tried.zero_()
+        return skipped
+
+    def _before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        gradients = [
+            p.grad._values() if p.grad.is_sparse else p.grad for p in parameters if p.grad is not None
+        ]
+        if gradients:
+            is_finite = _norm(gradients).isfinite()
+            self._taken += is_finite
+            self._tried += 1
+            for gradient in gradients:
+                gradient.masked_fill_(~is_finite, 0)
+
+
+@torch.no_grad()
+def interpolate(tensors: list[Tensor], towards: list[Tensor], share: float) -> None:
+    torch._foreach_lerp_(tensors, towards, share)
+
+
+def _dense_gradients(parameters: list[Any]) -> list[Tensor]:
+    return [p.grad.to_dense() if p.grad.is_sparse else p.grad for p in parameters]
+
+
+def _norm(tensors: list[Tensor]) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)))
+    return norm if norm.dtype is torch.float32 else norm.float()

@@ -1,0 +1,181 @@
+"""On a real GPU if there is one, and else on the simulated device."""
+
+import gc
+import random
+import weakref
+
+import gymnasium
+import pytest
+import torch
+from torch import nn
+
+import asyncrl
+from asyncrl.compute.devices import choose_device
+from tests import toys
+from tests.algorithms.parts import CHOICE, THROTTLE, learner_for, train, weights_of
+from tests.algorithms.test_replay import Aim, config
+from tests.cli import test_cli
+from tests.conftest import FOREVER, logged, next_event, small
+
+FALLING = [[0, 0.01], [100, 0.0]]
+REPLAY = {"warmup_steps": 0, "batch_size": 8, "updates_per_step": 0.25}
+ON_POLICY = {"minibatch_size": 8, "entropy_coef": FALLING}
+
+pytestmark = pytest.mark.usefixtures("cuda")
+command = test_cli.command
+
+
+@pytest.fixture
+def graphs(cuda, monkeypatch):
+    """A weak reference to each that is captured."""
+    captured, end = [], torch.cuda.CUDAGraph.capture_end
+    monkeypatch.setattr(
+        torch.cuda.CUDAGraph, "capture_end", lambda self: end(self) or captured.append(weakref.ref(self))
+    )
+    return captured
+
+
+@pytest.mark.parametrize(
+    ("name", "actions", "model", "settings"),
+    [
+        ("ppo", CHOICE, {}, ON_POLICY | {"epochs": 2, "clip": FALLING}),
+        (
+            "ppo",
+            THROTTLE,
+            {"memory": "lstm", "memory_size": 2, "sequence_steps": 2},
+            ON_POLICY | {"epochs": 1},
+        ),
+        ("impala", CHOICE, {}, ON_POLICY),
+        ("dqn", CHOICE, {}, REPLAY | {"priority_exponent": 0.5, "target_interval": 4}),
+        ("sac", THROTTLE, {}, REPLAY),
+        ("bc", CHOICE, {}, REPLAY | {"recording": "unused"}),
+    ],
+)
+def test_graphs_give_the_result_of_eager_steps(name, actions, model, settings, cuda, graphs):
+    results, settings = [], settings | {"learning_rate": FALLING, "model": model | {"hidden": [4]}}
+    for compiles in (False, "auto"):
+        learner = learner_for(name, actions, device=cuda.device, compile=compiles, **settings)
+        for batch in range(3):
+            train(learner, 23, env_steps=23 * batch)
+        assert bool(graphs) == bool(compiles)
+        results.append(weights_of(learner) | learner.metrics)
+    torch.testing.assert_close(*results, **cuda.tolerance)
+
+
+class Counting(asyncrl.ReplayAlgorithm):
+    calls = 0
+
+    def step(self, minibatch):
+        self.calls += 1
+        return {"grad_norm": self.optimizer.minimize(self.policy.network(minibatch).sum())}
+
+
+@pytest.mark.parametrize(("compiles", "calls"), [("auto", 10), (True, 4)])
+def test_a_users_step_is_captured_only_on_request(compiles, calls, cuda):
+    learner = learner_for(Counting, device=cuda.device, compile=compiles, **REPLAY)
+    train(learner, 40)
+    assert learner.algorithm.calls == calls
+
+
+def test_a_users_module_is_captured_only_on_request(cuda, graphs):
+    class Noisy(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * random.random()
+
+    train(learner_for("ppo", device=cuda.device, model={"encoder": lambda space: Noisy(1, 2)}), 8)
+    assert not graphs
+
+
+def test_a_step_that_cannot_be_captured_runs_eagerly_and_says_so_once():
+    class Waiting(asyncrl.ReplayAlgorithm):
+        def step(self, minibatch):
+            loss = self.policy.network(minibatch).sum()
+            self.optimizer.minimize(loss)
+            return {"loss": loss.item()}
+
+    algorithm = REPLAY | {"name": Waiting, "compile": True, "batch_steps": 32}
+    assert asyncrl.run(config(toys.Constant, algorithm, 32, device="cuda")).updates == 8
+    [warning] = logged("warning")
+    assert "cannot be captured" in warning["message"]
+
+
+@pytest.mark.parametrize(
+    ("name", "env"), [("ppo", toys.Masked), ("ppo", toys.Pixels), ("dqn", toys.Pixels), ("sac", Aim)]
+)
+def test_training_on_a_gpu_frees_its_graphs_and_resumes_on_the_cpu(name, env, graphs):
+    algorithm = {"name": name, "batch_steps": 16} | ({"epochs": 3} if name == "ppo" else REPLAY)
+    algorithm |= {} if name == "ppo" else {"buffer_steps": 100}
+    gc.disable()
+    try:
+        asyncrl.run(config(env, algorithm, 32, device="auto"))
+        assert [graph() for graph in graphs] == [None]
+    finally:
+        gc.enable()
+    assert (logged("run_start")[0]["device"], logged("warning")) == ("cuda:0", [])
+    assert asyncrl.run(config(env, algorithm, 48)).env_steps == 48
+
+
+@pytest.mark.anyio
+async def test_an_error_of_the_utilisation_gauge_ends_nothing(monkeypatch):
+    class NVMLError(Exception):
+        pass
+
+    def utilization(device):
+        raise NVMLError
+
+    monkeypatch.setattr(torch.cuda, "utilization", utilization)
+    async with asyncrl.open_trainer(small(toys.Constant, device="cuda", stop=FOREVER)) as trainer:
+        progress = await next_event(trainer, "progress", lambda event: event.system)
+    assert (progress.system.gpu_percent, progress.system.gpu_memory_mb is None) == (None, False)
+
+
+def test_a_card_that_torch_has_no_kernels_for_is_passed_over(monkeypatch):
+    ones = torch.ones
+
+    def without_kernels(*shape, device="cpu", **options):
+        if torch.device(device).type == "cuda":
+            raise RuntimeError("CUDA error: no kernel image is available\nAnd some advice")
+        return ones(*shape, **options)
+
+    monkeypatch.setattr(torch, "ones", without_kernels)
+    asyncrl.run(small(toys.Constant, device="auto"))
+    assert logged("run_start")[0]["device"] == "cpu"
+    assert "(CUDA error: no kernel image is available), so the CPU" in logged("note")[0]["message"]
+    with pytest.raises(asyncrl.ConfigError, match="no kernel image"):
+        choose_device("cuda")
+
+
+def test_a_deterministic_run_leaves_tf32_as_the_user_set_it(monkeypatch):
+    seen, cudnn = [], torch.backends.cudnn
+
+    class Looking(asyncrl.Algorithm):
+        def update(self, batch, env_steps):
+            seen.append((cudnn.allow_tf32, cudnn.deterministic))
+            return {}
+
+    monkeypatch.setattr(cudnn, "allow_tf32", False)
+    asyncrl.run(
+        config(toys.Constant, {"name": Looking, "batch_steps": 8}, 8, device="cuda", deterministic=True)
+    )
+    assert (seen, cudnn.deterministic) == ([(False, True)], False)
+
+
+def test_an_env_may_ask_for_cuda_on_import_without_spoiling_it_for_the_hosts():
+    def env():
+        import os
+
+        assert os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] == "1"
+        return gymnasium.make("CartPole-v1")
+
+    assert asyncrl.run(small(env)).env_restarts == 0
+
+
+@pytest.mark.parametrize(("trained_on", "gpus", "used"), [("cpu", 1, 0), ("cuda", 1, 1), ("cuda", 0, 0)])
+def test_eval_keeps_to_the_runs_device_if_it_is_there(trained_on, gpus, used, command, monkeypatch):
+    asyncrl.run(
+        small("tests.toys:Pixels", device=trained_on, algorithm={"batch_steps": 4}, stop={"env_steps": 4})
+    )
+    claimed = []
+    monkeypatch.setattr(torch.cuda, "set_device", claimed.append)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    assert (command("eval", "run", "--episodes", "1")[0], len(claimed)) == (0, used)
