@@ -31,16 +31,16 @@ if TYPE_CHECKING:
         Stop,
         load_config,
     )
+    from asyncrl.envs.async_env import AsyncEnv
     from asyncrl.envs.context import EnvContext
-    from asyncrl.envs.drills import Fault, InjectedFault, inject_faults
-    from asyncrl.envs.protocol import AsyncEnv
+    from asyncrl.envs.fault_injection import Fault, InjectedFault, inject_faults
     from asyncrl.episodes.buffer import EpisodesBuffer
     from asyncrl.episodes.episode import End, Episode
     from asyncrl.episodes.recording import read_episodes, write_episodes
     from asyncrl.errors import AsyncRLError, ConfigError, EnvError, FormatError, RunnerLost, TrainingError
     from asyncrl.events import EvaluationResult, Summary
     from asyncrl.policies.connectors import Connector
-    from asyncrl.policies.exporting import export_policy
+    from asyncrl.policies.export import export_policy
     from asyncrl.policies.policy import Policy
     from asyncrl.policies.team import Team
     from asyncrl.runners.runner import Runner
@@ -56,15 +56,15 @@ _HOMES = {
     "config": "BC DQN IMPALA PPO SAC AlgorithmSettings Checkpoint Config Connectors Evaluation "
     "Faults Model MultiAgent ReplaySettings Runners Stop load_config",
     "envs.context": "EnvContext",
-    "envs.drills": "Fault InjectedFault inject_faults",
-    "envs.protocol": "AsyncEnv",
+    "envs.fault_injection": "Fault InjectedFault inject_faults",
+    "envs.async_env": "AsyncEnv",
     "episodes.buffer": "EpisodesBuffer",
     "episodes.episode": "End Episode",
     "episodes.recording": "read_episodes write_episodes",
     "errors": "AsyncRLError ConfigError EnvError FormatError RunnerLost TrainingError",
     "events": "EvaluationResult Summary",
     "policies.connectors": "Connector",
-    "policies.exporting": "export_policy",
+    "policies.export": "export_policy",
     "policies.policy": "Policy",
     "policies.team": "Team",
     "runners.runner": "Runner",

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from asyncrl.actors.supervisor import unwrapped_errors
 from asyncrl.actors.thread import run_in_thread
 from asyncrl.config import Config
-from asyncrl.envs.errands import call_method
+from asyncrl.envs.calls import call_method
 from asyncrl.errors import AsyncRLError, ConfigError
 from asyncrl.events import EvaluationResult, Event, StopReason, Summary
 from asyncrl.runs.launchers import open_launcher
@@ -49,7 +49,7 @@ class Trainer:
 
         There may be any number of subscribers. One that falls behind slows nothing, and gets a `Missed`.
         """
-        async for batch in self._life.hub.batches():
+        async for batch in self._life.bus.batches():
             for event in batch:
                 yield event
 
@@ -62,7 +62,7 @@ class Trainer:
 
     async def checkpoint(self) -> Path:
         """Save the run as of its last update, and return the file. After the run, return its last one."""
-        return await self._training.keeper.save()
+        return await self._training.checkpointer.save()
 
     async def evaluate(self) -> EvaluationResult:
         """Evaluate the newest weights, once any evaluation in progress is done."""
@@ -79,7 +79,9 @@ class Trainer:
         method raises, which is not a fault of the env.
         """
         errand = partial(call_method, method, args, keywords)
-        return await self._training.crew.curriculum.run(errand, keep_as=f"{method}()" if keep else None)
+        return await self._training.runner_group.curriculum.run(
+            errand, keep_as=f"{method}()" if keep else None
+        )
 
     async def set_env_value(self, name: str, value: Any) -> None:
         """Set an attribute of every training env, now and after each restart.
@@ -87,7 +89,7 @@ class Trainer:
         Numbers, text, and lists and dicts of them also survive a resume. Raises `EnvError` if the envs have
         no such attribute.
         """
-        await self._training.crew.curriculum.set_value(name, value)
+        await self._training.runner_group.curriculum.set_value(name, value)
 
     def stop(self, reason: StopReason = "stopped") -> None:
         """Ask the run to save and end now, with no final evaluation. `wait` returns once it has."""
@@ -170,7 +172,7 @@ async def open_runner(config: Config, policy: "Policy | Team | None" = None) -> 
     async with open_launcher(config) as launcher:
         standalone = await run_in_thread(importlib.import_module, "asyncrl.runs.standalone")
         async with standalone.open_sampler(
-            config, launcher, None if policy is None else policy.lineup()
+            config, launcher, None if policy is None else policy.policies()
         ) as sampler:
             yield sampler
 
@@ -179,5 +181,5 @@ async def evaluate(config: Config, policy: "Policy | Team") -> EvaluationResult:
     """Evaluate any policy as `config.evaluation` says, with no training and no run folder."""
     async with open_launcher(config.for_evaluation()) as launcher:
         standalone = await run_in_thread(importlib.import_module, "asyncrl.runs.standalone")
-        result: EvaluationResult = await standalone.evaluate_once(config, launcher, policy.lineup())
+        result: EvaluationResult = await standalone.evaluate_once(config, launcher, policy.policies())
     return result

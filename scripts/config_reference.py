@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from asyncrl.config.reference import reference
+from asyncrl.config.help import reference
 
 PAGE = Path(__file__).parent.parent / "docs/config.md"
 FIRST_HEADING = "### Top level"

@@ -1,14 +1,34 @@
-"""A bounded queue between tasks."""
+"""How tasks hand values to each other and wait for each other, and the time that they spend waiting."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from asyncrl.actors.stopwatch import Stopwatch
 from asyncrl.events import QueueStatistics
 
 T = TypeVar("T")
+
+
+class Stopwatch:
+    """Adds up the time during which it runs."""
+
+    def __init__(self) -> None:
+        self._total_s = 0.0
+        self._since: float | None = None
+
+    def set(self, running: bool) -> None:
+        if running != (self._since is not None):
+            self._total_s = self.seconds
+            self._since = time.monotonic() if running else None
+
+    def add(self, seconds: float) -> None:
+        self._total_s += seconds
+
+    @property
+    def seconds(self) -> float:
+        return self._total_s + (0.0 if self._since is None else time.monotonic() - self._since)
 
 
 class Channel(Generic[T]):
@@ -75,3 +95,47 @@ class Channel(Generic[T]):
                 await self._changed.wait()
         finally:
             blocked.set(False)
+
+
+class Gate:
+    """Closed for as long as anybody has a reason to hold it."""
+
+    def __init__(self) -> None:
+        self.reasons: set[str] = set()
+        self._open = asyncio.Event()
+        self._open.set()
+
+    @property
+    def closed(self) -> bool:
+        return bool(self.reasons)
+
+    def hold(self, reason: str) -> None:
+        self.reasons.add(reason)
+        self._open.clear()
+
+    def release(self, reason: str) -> None:
+        self.reasons.discard(reason)
+        if not self.reasons:
+            self._open.set()
+
+    async def wait(self) -> None:
+        while self.reasons:
+            await self._open.wait()
+
+
+class Latest(Generic[T]):
+    """One task publishes values, and any number read the newest. Publishing never blocks."""
+
+    def __init__(self) -> None:
+        self.value: T | None = None
+        self._published = asyncio.Event()
+
+    def publish(self, value: T) -> None:
+        self.value = value
+        self._published.set()
+
+    async def get(self) -> T:
+        """Return the newest value, waiting for the first one if need be."""
+        await self._published.wait()
+        assert self.value is not None
+        return self.value

@@ -13,7 +13,7 @@ from asyncrl.algorithms.losses import squared_error
 from asyncrl.compute.tensors import Tensors, send
 from asyncrl.episodes.chunks import MASKS
 from asyncrl.errors import ConfigError
-from asyncrl.policies.memory import CONTINUES
+from asyncrl.policies.lstm import CONTINUES
 from asyncrl.seeding import derive_seed
 
 _LEAST_MINIBATCH, _MOST_MINIBATCHES = 256, 64
@@ -79,7 +79,7 @@ class ActorCritic(Algorithm):
 
     def _shuffled(self, batch: Batch, steps: Tensors, random: torch.Generator) -> Iterator[Tensors]:
         """For a recurrent policy, sequences of consecutive steps stay together."""
-        model, count = self.policy.design.model, len(batch.rows)
+        model, count = self.policy.policy_spec.model, len(batch.rows)
         length = model.sequence_steps if model.memory else 1
         order = torch.randperm(count // length, generator=random)
         if length > 1:

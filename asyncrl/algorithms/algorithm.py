@@ -62,7 +62,9 @@ class Algorithm:
         self.is_built_in = type(self).__module__.startswith("asyncrl.") and policy.is_built_in
         compiles = self.is_built_in if settings.compile == "auto" else settings.compile
         self.executor = Executor(setup.device, setup.emit, compiles=compiles)
-        self.reward_scale = RewardScale(has_unit=self.normalizes_rewards and policy.design.measures_scales)
+        self.reward_scale = RewardScale(
+            has_unit=self.normalizes_rewards and policy.policy_spec.measures_scales
+        )
         self._schedules: list[tuple[Schedule, Tensor]] = []
         self.learning_rate = self.scheduled(setup.config.learning_rate_schedule)
         self.registry = Registry(policy.network, setup.device)

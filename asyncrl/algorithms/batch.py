@@ -12,8 +12,8 @@ from torch import Tensor
 from asyncrl.actors.heap import trim_heap
 from asyncrl.compute.tensors import Tensors, send
 from asyncrl.episodes.chunks import LARGE_BATCH_BYTES, Array, Chunks
+from asyncrl.policies.batched import mask_tensor
 from asyncrl.policies.normalizer import Statistics, normalize_batch
-from asyncrl.policies.player import mask_tensor
 
 _ROWS_AT_ONCE, _NUMBERS_AT_ONCE = 1024, 4 << 20
 

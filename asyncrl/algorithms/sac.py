@@ -27,7 +27,7 @@ class TwinCritics(nn.Module):
 
     def __init__(self, policy: Policy, action_size: int, seed: int) -> None:
         super().__init__()
-        model = policy.design.model
+        model = policy.policy_spec.model
         self.encoder = policy.new_encoder(seed)
         self.heads = nn.ModuleList(Mlp(self.encoder.size + action_size, 1, model, 0.1) for _ in range(2))
         initialize(self, seed)

@@ -8,10 +8,10 @@ import anyio
 from msgspec.structs import replace
 
 from asyncrl.config import Config, Faults
-from asyncrl.config.idle import idle_settings
-from asyncrl.config.records import name_of
-from asyncrl.envs.leak_hunt import Hunt, hunt
-from asyncrl.envs.preflight import Findings, examine
+from asyncrl.config.serialization import name_of
+from asyncrl.config.unused import unused_settings
+from asyncrl.envs.check.leaks import LeakReport, find_leaks
+from asyncrl.envs.check.preflight import EnvReport, check_env
 from asyncrl.errors import ConfigError
 from asyncrl.machine import usable_cores
 from asyncrl.runs.launchers import open_launcher
@@ -35,17 +35,17 @@ def check(config: Config) -> int:
     if config.faults.step_timeout_s == Faults().step_timeout_s:  # somebody is waiting at the terminal
         config = replace(config, faults=replace(config.faults, step_timeout_s=_STEP_TIMEOUT_S))
 
-    async def look() -> Findings:
+    async def look() -> EnvReport:
         async with open_launcher(config) as launcher:
             limit_s = config.faults.step_timeout_s
             print(f"Trying the env. A step that hangs is reported after {limit_s:g} s.", flush=True)
-            return await examine(config, launcher)
+            return await check_env(config, launcher)
 
     found = anyio.run(look, backend_options={"use_uvloop": True})
     if found.traits.problem is not None:
         raise ConfigError(found.traits.problem)
     facts = [*_facts(found), *_policy_facts(config, found)]
-    problems = [*_problems(found), *(f"{sentence}." for sentence in idle_settings(config))]
+    problems = [*_problems(found), *(f"{sentence}." for sentence in unused_settings(config))]
     lines = [
         f"{name_of(config.env)} {'worked for a while' if found.fault else 'can be trained on'}.",
         *(f"  {label:<14}{text}" for label, text in facts),
@@ -59,10 +59,10 @@ def check(config: Config) -> int:
 
 
 def check_leaks(config: Config, horizon: int | None) -> int:
-    async def look() -> Hunt:
+    async def look() -> LeakReport:
         async with open_launcher(config) as launcher:
             print("Taking random steps, and tracing the env's memory.", flush=True)
-            return await hunt(config, launcher, horizon)
+            return await find_leaks(config, launcher, horizon)
 
     found = anyio.run(look, backend_options={"use_uvloop": True})
     span = f"in {found.steps:,} steps and {found.episodes:,} episodes"
@@ -81,7 +81,7 @@ def check_leaks(config: Config, horizon: int | None) -> int:
     return 1
 
 
-def _facts(found: Findings) -> Iterator[tuple[str, str]]:
+def _facts(found: EnvReport) -> Iterator[tuple[str, str]]:
     yield "observations", shorten(found.observation_space, _LONGEST_SPACE)
     yield "actions", shorten(found.action_space, _LONGEST_SPACE) + (", masked" if found.masked else "")
     yield "mask", _mask_text(found)
@@ -94,15 +94,15 @@ def _facts(found: Findings) -> Iterator[tuple[str, str]]:
     yield "episodes", f"{found.episodes} ended in {found.steps:,} random steps"
 
 
-def _mask_text(found: Findings) -> str:
+def _mask_text(found: EnvReport) -> str:
     if found.mask is None:
         return "none found"
     return f"from {found.mask}" + ("" if found.masked else ", though it has ruled out nothing yet")
 
 
-def _policy_facts(config: Config, found: Findings) -> Iterator[tuple[str, str]]:
+def _policy_facts(config: Config, found: EnvReport) -> Iterator[tuple[str, str]]:
     """Raises `ConfigError` where training would be refused."""
-    from asyncrl.runs.resolving import measure_run  # it imports torch, which --leaks can do without
+    from asyncrl.runs.plan import measure_run  # it imports torch, which --leaks can do without
 
     size = measure_run(config, found.spec, found.traits, atari=found.is_atari)
     for place, (leaf, words) in enumerate(size.encoders.items()):
@@ -113,7 +113,7 @@ def _policy_facts(config: Config, found: Findings) -> Iterator[tuple[str, str]]:
         yield "checkpoint", _size(size.checkpoint_bytes)
 
 
-def _problems(found: Findings) -> Iterator[str]:
+def _problems(found: EnvReport) -> Iterator[str]:
     declared = {leaf.name: leaf.dtype for leaf in found.spec.observation.leaves}
     for name, dtype in found.wrong_dtypes.items():
         yield f"{name} comes as {dtype}, and its space says {declared[name]}. It is converted at each step."
@@ -129,7 +129,7 @@ def _problems(found: Findings) -> Iterator[str]:
         yield "No episode ended. If they never do, set max_episode_steps, or evaluate by steps."
 
 
-def _suggestions(found: Findings, config: Config) -> Iterator[str]:
+def _suggestions(found: EnvReport, config: Config) -> Iterator[str]:
     """More envs help only while they wait. Those that compute need no more than keep the cores busy."""
     wanted = _WANTED_STEPS_PER_S * found.step_s
     if found.mode != "task":

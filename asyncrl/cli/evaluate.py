@@ -14,31 +14,31 @@ from msgspec.structs import replace
 from asyncrl.cli.console import ConsoleView, warn
 from asyncrl.compute.devices import choose_device
 from asyncrl.config import PPO, Config, load_config
-from asyncrl.config.records import is_description, plain
 from asyncrl.config.section import merge
-from asyncrl.envs.errands import render
+from asyncrl.config.serialization import is_description, plain
+from asyncrl.envs.calls import render
 from asyncrl.envs.pool import EnvPool
 from asyncrl.errors import ConfigError
-from asyncrl.evaluation.match import Audience, OnTick
+from asyncrl.evaluation.round import EvaluationObservers, OnTick
 from asyncrl.events import EvaluationResult
 from asyncrl.runs.checkpoints.files import find_checkpoint
-from asyncrl.runs.checkpoints.saving import lineup_from
+from asyncrl.runs.checkpoints.saving import policies_from
 from asyncrl.runs.folder import config_path
 from asyncrl.runs.launchers import open_launcher
-from asyncrl.runs.recordings import Recordings
 from asyncrl.runs.standalone import evaluate_once
+from asyncrl.runs.writers import Recordings
 
 
 def evaluate(options: argparse.Namespace, overrides: dict[str, Any]) -> int:
     stored = find_checkpoint(options.run_dir, best=options.best, warn=warn)
     config = _config(options, overrides)
-    lineup, env = lineup_from(stored, config, allow_imports=True), config.for_evaluation().env
+    policies, env = policies_from(stored, config, allow_imports=True), config.for_evaluation().env
 
     async def play() -> EvaluationResult:
         async with open_launcher(config.for_evaluation()) as launcher:
             with _filming(options.video) as on_tick, Recordings(options.record or Path(), env) as recordings:
-                audience = Audience(on_tick, recordings.write if options.record else None)
-                return await evaluate_once(config, launcher, lineup, stored.env_steps, view.show, audience)
+                audience = EvaluationObservers(on_tick, recordings.write if options.record else None)
+                return await evaluate_once(config, launcher, policies, stored.env_steps, view.show, audience)
 
     view = ConsoleView(config.stop)
     result = anyio.run(play, backend_options={"use_uvloop": True})

@@ -9,16 +9,16 @@ from urllib.parse import quote
 
 from asyncrl.cli.console import warn
 from asyncrl.errors import ConfigError
-from asyncrl.policies.exporting import export_policy, is_export
+from asyncrl.policies.export import export_policy, is_export
 from asyncrl.policies.team import Team
 from asyncrl.runs.checkpoints.files import find_checkpoint
-from asyncrl.runs.checkpoints.saving import lineup_from
+from asyncrl.runs.checkpoints.saving import policies_from
 from asyncrl.runs.folder import write_atomically
 
 
 def export(options: argparse.Namespace) -> int:
     stored = find_checkpoint(options.run_dir, best=options.best, warn=warn)
-    team = Team(lineup_from(stored, allow_imports=options.allow_imports))
+    team = Team(policies_from(stored, allow_imports=options.allow_imports))
     if (name := options.policy or (len(team) == 1 and next(iter(team)))) not in list(team):
         raise ConfigError(f"--policy: expected one of {', '.join(team)}")
     kind: Any = options.format or (

@@ -8,7 +8,7 @@ from typing import Any
 
 from asyncrl.config import Config, load_config
 from asyncrl.config.algorithms import ALGORITHMS
-from asyncrl.config.reference import SECTIONS, reference
+from asyncrl.config.help import SECTIONS, reference
 from asyncrl.config.section import Section, check_depth, merge, settings, too_deep
 from asyncrl.errors import ConfigError
 

@@ -1,7 +1,6 @@
 """Settings: the same frozen Structs in TOML, flags and Python."""
 
 from asyncrl.config.algorithms import BC, DQN, IMPALA, PPO, SAC, AlgorithmSettings, ReplaySettings
-from asyncrl.config.files import dump_config, load_config
 from asyncrl.config.schema import (
     Checkpoint,
     Config,
@@ -13,6 +12,7 @@ from asyncrl.config.schema import (
     Runners,
     Stop,
 )
+from asyncrl.config.serialization import dump_config, load_config
 
 __all__ = [
     "BC",

@@ -9,18 +9,18 @@ import numpy as np
 
 from asyncrl.actors.supervisor import unwrapped_errors
 from asyncrl.config import Config, Faults
-from asyncrl.envs.board import NO_SEED, RESET, STARTED, STEP, TERMINATED
-from asyncrl.envs.checks import ValueCheck
-from asyncrl.envs.errands import Errand
-from asyncrl.envs.fleet import Fleet
+from asyncrl.envs.agent_steps import write_actions
+from asyncrl.envs.calls import EnvCall
+from asyncrl.envs.env_state import EnvChange, Health
 from asyncrl.envs.hosts.host import Host
 from asyncrl.envs.hosts.launcher import Launcher
-from asyncrl.envs.mail import write_actions
-from asyncrl.envs.members import Notice, State
-from asyncrl.envs.messages import Done, Failed, Tick
+from asyncrl.envs.hosts.messages import Done, Failed, Tick
+from asyncrl.envs.identities import EnvIdentities
 from asyncrl.envs.results import Results, read_agents, read_results
-from asyncrl.envs.roster import Roster
-from asyncrl.envs.vitals import Vitals
+from asyncrl.envs.shared_memory import NO_SEED, RESET, STARTED, STEP, TERMINATED
+from asyncrl.envs.slot_status import SlotStatusReader
+from asyncrl.envs.supervisor import EnvSupervisor
+from asyncrl.envs.validation import ValueCheck
 from asyncrl.episodes.chunks import Array, Columns
 from asyncrl.events import Event, FaultPhase, RunWarning
 from asyncrl.live import SlotStatus
@@ -38,16 +38,20 @@ class EnvPool:
     Nothing but `wait` blocks, so a slot that is slow or broken holds up only the others in its host.
     """
 
-    def __init__(self, fleet: Fleet, roster: Roster, faults: Faults) -> None:
-        assert fleet.spec is not None and fleet.trail is not None
-        self.spec, self.traits, self.wake = fleet.spec, fleet.traits, fleet.wake
+    def __init__(self, supervisor: EnvSupervisor, roster: EnvIdentities, faults: Faults) -> None:
+        assert supervisor.spec is not None and supervisor.trail is not None
+        self.spec, self.traits, self.wake = supervisor.spec, supervisor.traits, supervisor.wake
         self.first_slot = roster.slots(self.spec.width).start
-        self.size = len(fleet.members) * self.spec.width
+        self.size = len(supervisor.members) * self.spec.width
         self.in_evaluation = roster[0].in_evaluation
         self.timed = False
         """Set this to have `last_call` tell the time."""
-        self._fleet, self._trail, self._board = fleet, fleet.trail, fleet.memory.board(fleet.spec)
-        self._check, self._vitals = ValueCheck(self.spec), Vitals(fleet, roster, faults)
+        self._supervisor, self._trail, self._buffers = (
+            supervisor,
+            supervisor.trail,
+            supervisor.memory.buffers(supervisor.spec),
+        )
+        self._check, self._vitals = ValueCheck(self.spec), SlotStatusReader(supervisor, roster, faults)
         self._first_env_index = roster[0].env_index
         self._member_of = np.arange(self.size) // self.spec.width
         self._queued = np.zeros(self.size, np.uint8)
@@ -59,85 +63,85 @@ class EnvPool:
     @property
     def healthy(self) -> int:
         """The number of slots that have a working env."""
-        return sum(member.state is State.UP for member in self._fleet.members) * self.spec.width
+        return sum(member.state is Health.UP for member in self._supervisor.members) * self.spec.width
 
     @property
     def failed(self) -> bool:
         """Whether `collect` will raise."""
-        return self._fleet.error is not None
+        return self._supervisor.error is not None
 
     @property
     def gathering(self) -> bool:
         """Whether most envs are still being built, and should be given a moment."""
-        return bool(self._fleet.placement.awaited)
+        return bool(self._supervisor.placement.awaited)
 
     @property
     def settled(self) -> bool:
-        return self._fleet.settled and not self._staggering
+        return self._supervisor.settled and not self._staggering
 
     @property
     def last_call(self) -> Done | None:
         """How long the first host's last tick took."""
-        return self._fleet.hosts[0].last_tick
+        return self._supervisor.hosts[0].last_tick
 
     def slots(self) -> list[SlotStatus]:
         return self._vitals.read()
 
     def allow_interruptions(self) -> None:
         """From now on, an env that holds up its host is moved at once, and its episode is abandoned."""
-        self._fleet.may_interrupt = True
+        self._supervisor.may_interrupt = True
 
     def env_index(self, slot: int) -> int:
         """As in the `EnvContext` of the instance that has this slot."""
         return self._first_env_index + slot // self.spec.width
 
     def episode_seed(self, slot: int) -> int:
-        return int(self._board.seeds[slot])
+        return int(self._buffers.seeds[slot])
 
     def final_info(self, slot: int) -> dict[str, float]:
         """The numbers in the last `info` of the episode that has just ended in `slot`."""
-        return self._fleet.final_infos.pop(slot, {})
+        return self._supervisor.final_infos.pop(slot, {})
 
-    async def ask(self, errand: Errand) -> list[Any]:
+    async def ask(self, errand: EnvCall) -> list[Any]:
         """The results of running `errand` on each live instance. Raises `EnvError` if it raises."""
-        return await self._fleet.ask(errand)
+        return await self._supervisor.ask(errand)
 
     def note_replays(self, slots: Array, replays: int) -> None:
         """Before a reset with a seed: how often that episode has been tried, for the global generators."""
-        self._board.replays[slots] = replays
+        self._buffers.replays[slots] = replays
 
     def reset(self, slots: Array, seeds: Array | int = NO_SEED) -> None:
-        self._queued[slots], self._board.seeds[slots] = RESET, seeds
+        self._queued[slots], self._buffers.seeds[slots] = RESET, seeds
         self._trail.note_reset(slots)
         if self._recycle_after:
             self._resets[slots] += 1
             worn = (self._resets > self._recycle_after).reshape(-1, self.spec.width).all(1)
             for index in np.flatnonzero(worn).tolist():
-                self._fleet.recycle(index)
-        for member in list(self._fleet.placement.leaving):
+                self._supervisor.recycle(index)
+        for member in list(self._supervisor.placement.leaving):
             if np.count_nonzero(self._member_of[slots] == member.index) == self.spec.width:
-                self._fleet.recycle(member.index)
+                self._supervisor.recycle(member.index)
 
     def step(self, slots: Array, actions: Columns) -> None:
         self._queued[slots] = STEP
-        write_actions(self._board, slots, actions)
+        write_actions(self._buffers, slots, actions)
         self._trail.note_actions(slots, actions)
 
     def submit(self) -> None:
         """Send the queued commands of every host that is idle. The rest stay queued."""
-        fleet = self._fleet
-        for notice in fleet.notices:  # the runner has yet to hear that these envs are gone
+        supervisor = self._supervisor
+        for notice in supervisor.notices:  # the runner has yet to hear that these envs are gone
             self._queued[notice.slots] = 0
         hosts = self._hosts()
-        slots = (self._queued * fleet.placement.idle[hosts]).nonzero()[0]
-        self._staggering = fleet.mode == "task" and len(slots) > self._burst
+        slots = (self._queued * supervisor.placement.idle[hosts]).nonzero()[0]
+        self._staggering = supervisor.mode == "task" and len(slots) > self._burst
         if self._staggering:
             slots = self._next_burst(slots)
-        self._board.commands[slots] = self._queued[slots]
+        self._buffers.commands[slots] = self._queued[slots]
         self._queued[slots] = 0
-        tick = Tick(self.timed or fleet.placement.layout is not None)
+        tick = Tick(self.timed or supervisor.placement.layout is not None)
         for number in set(hosts[slots].tolist()):
-            fleet.hosts[number].request(tick)
+            supervisor.hosts[number].request(tick)
 
     async def wait(self) -> None:
         """Return once there may be something to collect, or somebody else has set `wake`."""
@@ -146,23 +150,23 @@ class EnvPool:
         await self.wake.wait()
         self.wake.clear()
 
-    def collect(self) -> tuple[Results, list[Notice]]:
+    def collect(self) -> tuple[Results, list[EnvChange]]:
         """The results that have come in, and then what has happened to instances since.
 
         Raises `EnvError` or `ConfigError` if the run cannot go on.
         """
-        fleet, board = self._fleet, self._board
-        readable = fleet.placement.idle[self._hosts()]
-        for notice in fleet.notices:  # keep the steps that a host finished before it died
+        supervisor, buffers = self._supervisor, self._buffers
+        readable = supervisor.placement.idle[self._hosts()]
+        for notice in supervisor.notices:  # keep the steps that a host finished before it died
             readable[notice.slots] = True
-        slots = (board.outcomes[: self.size] * readable).nonzero()[0]
-        results = read_results(board, slots)
-        board.outcomes[slots] = 0
+        slots = (buffers.outcomes[: self.size] * readable).nonzero()[0]
+        results = read_results(buffers, slots)
+        buffers.outcomes[slots] = 0
         results = self._without_bad_data(results)
         self._trail.steps[results.slots] += results.outcomes != STARTED
-        if fleet.error is not None:
-            raise fleet.error
-        notices, fleet.notices = fleet.notices, []
+        if supervisor.error is not None:
+            raise supervisor.error
+        notices, supervisor.notices = supervisor.notices, []
         for notice in notices:
             self._queued[notice.slots] = self._resets[notice.slots] = 0
         return results, notices
@@ -175,14 +179,14 @@ class EnvPool:
         return slots
 
     def _hosts(self) -> Array:
-        numbers = self._fleet.placement.numbers
+        numbers = self._supervisor.placement.numbers
         return numbers if self.spec.width == 1 else numbers[self._member_of]
 
     def _without_bad_data(self, results: Results) -> Results:
         live = results.outcomes < TERMINATED
         problems = self._check.problems(results.observations, results.rewards, results.masks, live)
         if self.spec.agents is not None:
-            results.agents = read_agents(self._board, results.slots, self._trail.kinds)
+            results.agents = read_agents(self._buffers, results.slots, self._trail.kinds)
             for agents in results.agents:
                 problems |= {
                     int(results.slots.searchsorted(s)): text for s, text in agents.problems().items()
@@ -192,27 +196,29 @@ class EnvPool:
         # One fault for each instance, however many rows of a VectorEnv are bad.
         for index, row in {results.slots.item(row) // self.spec.width: row for row in problems}.items():
             phase: FaultPhase = "reset" if results.outcomes[row] == STARTED else "step"
-            self._fleet.fail(Failed(index, "bad_data", phase, problems[row]), slot=results.slots.item(row))
+            self._supervisor.fail(
+                Failed(index, "bad_data", phase, problems[row]), slot=results.slots.item(row)
+            )
         return self._without_bad_data(results.take(np.delete(np.arange(len(live)), list(problems))))
 
 
 @asynccontextmanager
 async def open_pool(
-    config: Config, roster: Roster, launcher: Launcher, emit: Callable[[Event], None]
+    config: Config, roster: EnvIdentities, launcher: Launcher, emit: Callable[[Event], None]
 ) -> AsyncIterator[EnvPool]:
     """Enter once the first env is built. Leaving, even by cancellation, closes every env and host."""
     with unwrapped_errors():
         async with anyio.create_task_group() as group:
-            fleet = Fleet(config, roster, launcher, emit)
+            supervisor = EnvSupervisor(config, roster, launcher, emit)
             try:
-                fleet.inspect()
-                group.start_soon(_inspect, fleet)
-                while fleet.spec is None:
-                    await fleet.wake.wait()
-                    fleet.wake.clear()
-                    if fleet.error is not None:
-                        raise fleet.error
-                pool = EnvPool(fleet, roster, config.faults)
+                supervisor.inspect()
+                group.start_soon(_inspect, supervisor)
+                while supervisor.spec is None:
+                    await supervisor.wake.wait()
+                    supervisor.wake.clear()
+                    if supervisor.error is not None:
+                        raise supervisor.error
+                pool = EnvPool(supervisor, roster, config.faults)
                 if pool.size != len(roster) and not roster[0].in_evaluation:
                     emit(
                         RunWarning(
@@ -224,29 +230,29 @@ async def open_pool(
             finally:
                 group.cancel_scope.cancel()
                 with anyio.CancelScope(shield=True):
-                    await _shut_down(fleet)
+                    await _shut_down(supervisor)
 
 
-async def _inspect(fleet: Fleet) -> None:
+async def _inspect(supervisor: EnvSupervisor) -> None:
     while True:
         for _ in range(_INSPECTIONS_PER_TRIM):
             await anyio.sleep(_INSPECT_S)
-            fleet.inspect()
-        for host in fleet.hosts:
+            supervisor.inspect()
+        for host in supervisor.hosts:
             host.trim_log()
 
 
-async def _shut_down(fleet: Fleet) -> None:
-    fleet.closing = True
+async def _shut_down(supervisor: EnvSupervisor) -> None:
+    supervisor.closing = True
     try:
         for stage, patience_s in ((Host.quit, _FINISH_S), (Host.interrupt, _CLOSE_S), (Host.abort, _KILL_S)):
-            for host in fleet.hosts:
+            for host in supervisor.hosts:
                 stage(host)
             with anyio.move_on_after(patience_s):
-                while any(host.connection for host in fleet.hosts):
-                    await fleet.wake.wait()
-                    fleet.wake.clear()
+                while any(host.connection for host in supervisor.hosts):
+                    await supervisor.wake.wait()
+                    supervisor.wake.clear()
     finally:
-        for host in fleet.hosts:
+        for host in supervisor.hosts:
             host.close()
-        fleet.memory.close()
+        supervisor.memory.close()

@@ -5,8 +5,8 @@ from collections import defaultdict
 import msgspec
 import numpy as np
 
-from asyncrl.envs.board import TERMINATED, Board
-from asyncrl.envs.mail import Kind, Mailboxes, Turn
+from asyncrl.envs.agent_steps import AgentBuffers, AgentCodec, AgentStep
+from asyncrl.envs.shared_memory import TERMINATED, StepBuffers
 from asyncrl.envs.spaces import MASK_KEY, EnvSpec
 from asyncrl.episodes.chunks import Array, Columns, take
 
@@ -37,8 +37,8 @@ class Results(msgspec.Struct):
 class AgentResults(msgspec.Struct):
     """The turns of all the agents of one kind. A slot appears in `rows` once for each of them."""
 
-    kind: Kind
-    turns: list[Turn]
+    kind: AgentCodec
+    turns: list[AgentStep]
     rows: Results
 
     def problems(self) -> dict[int, str]:
@@ -50,18 +50,18 @@ class AgentResults(msgspec.Struct):
         return {rows.slots.item(row): f"agent {self.turns[row].agent}: {text}" for row, text in found.items()}
 
 
-def read_results(board: Board, slots: Array) -> Results:
+def read_results(buffers: StepBuffers, slots: Array) -> Results:
     """Copies of these slots' rows, unchecked, and without the agents' turns."""
-    observations = take(board.observations, slots)
+    observations = take(buffers.observations, slots)
     return Results(
-        slots, board.outcomes[slots], observations, board.rewards[slots], board.masks.take(slots, 0)
+        slots, buffers.outcomes[slots], observations, buffers.rewards[slots], buffers.masks.take(slots, 0)
     )
 
 
-def read_agents(board: Board, slots: Array, kinds: dict[int, Kind]) -> tuple[AgentResults, ...]:
+def read_agents(buffers: StepBuffers, slots: Array, kinds: dict[int, AgentCodec]) -> tuple[AgentResults, ...]:
     """Sort these slots' turns by kind. New kinds are added to `kinds`."""
-    groups: defaultdict[int, tuple[list[int], list[Turn]]] = defaultdict(lambda: ([], []))
-    mailboxes = Mailboxes(board)
+    groups: defaultdict[int, tuple[list[int], list[AgentStep]]] = defaultdict(lambda: ([], []))
+    mailboxes = AgentBuffers(buffers)
     for slot in slots.tolist():
         for turn in mailboxes.turns(slot):
             homes, turns = groups[turn.kind]
@@ -69,11 +69,13 @@ def read_agents(board: Board, slots: Array, kinds: dict[int, Kind]) -> tuple[Age
             turns.append(turn)
     for key, (_, turns) in groups.items():
         if key not in kinds:
-            kinds[key] = Kind(msgspec.msgpack.decode(next(t.spec for t in turns if t.spec), type=EnvSpec))
+            kinds[key] = AgentCodec(
+                msgspec.msgpack.decode(next(t.spec for t in turns if t.spec), type=EnvSpec)
+            )
     return tuple(_in_columns(kinds[key], homes, turns) for key, (homes, turns) in groups.items())
 
 
-def _in_columns(kind: Kind, slots: list[int], turns: list[Turn]) -> AgentResults:
+def _in_columns(kind: AgentCodec, slots: list[int], turns: list[AgentStep]) -> AgentResults:
     packed = np.frombuffer(b"".join([turn.observation for turn in turns]), kind.observation)
     rows = Results(
         slots=np.array(slots),

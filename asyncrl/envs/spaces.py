@@ -9,7 +9,7 @@ from gymnasium import spaces
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from asyncrl.episodes.nesting import nest
+from asyncrl.episodes.schema import nest
 from asyncrl.errors import ConfigError
 
 MASK_KEY, MASKS_KEY = "action_mask", "action_masks"

@@ -43,4 +43,4 @@ def _format(error: BaseException) -> str:
 
 
 def _is_plumbing(filename: str) -> bool:
-    return Path(filename).parent in _OWN_FOLDERS or "importlib" in filename
+    return any(map(Path(filename).is_relative_to, _OWN_FOLDERS)) or "importlib" in filename

@@ -1,13 +1,29 @@
 """The wire format: `Chunks` as MessagePack. The cost is per column, not per episode or step."""
 
+from typing import Self
+
 import msgspec
+import numpy as np
 from msgspec.structs import asdict
 
-from asyncrl.episodes.chunks import Chunks
-from asyncrl.episodes.packing import PackedArray
+from asyncrl.episodes.chunks import Array, Chunks
 from asyncrl.errors import FormatError
 
 WIRE_VERSION = 1
+
+
+class PackedArray(msgspec.Struct, array_like=True):
+    dtype: str
+    shape: tuple[int, ...]
+    data: memoryview
+
+    @classmethod
+    def of(cls, array: Array) -> Self:
+        return cls(array.dtype.str, array.shape, array.ravel().view(np.uint8).data)
+
+    def view(self) -> Array:
+        """The array, without a copy: it may be read-only and unaligned."""
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape)
 
 
 class _Header(msgspec.Struct):

@@ -15,15 +15,15 @@ from asyncrl.actors.supervisor import supervise
 from asyncrl.callbacks import Hooks
 from asyncrl.config import Config
 from asyncrl.envs.hosts.launcher import Launcher
+from asyncrl.envs.identities import EnvIdentities
 from asyncrl.envs.pool import EnvPool, open_pool
-from asyncrl.envs.roster import Roster
-from asyncrl.episodes.score import Standing, mean_metrics
+from asyncrl.episodes.results import EvaluationRank, mean_metrics
 from asyncrl.errors import ConfigError, FormatError, TrainingError
-from asyncrl.evaluation.match import Audience, Match
+from asyncrl.evaluation.round import EvaluationObservers, EvaluationRound
 from asyncrl.events import EnvRestart, EvaluationResult, EvaluationStart, Event, RunnerRestart
 from asyncrl.live import SlotStatus
-from asyncrl.policies.weights import Lineup, Weights
-from asyncrl.runners.assembly import assemble
+from asyncrl.policies.weights import PolicyWeights, Weights
+from asyncrl.runners.runner import open_runner
 
 _ATTEMPTS = 3
 _SETTLE_S = 1.0
@@ -35,9 +35,9 @@ _ADVICE = (
 
 @dataclass
 class _Job:
-    lineup: Lineup
+    policies: PolicyWeights
     env_steps: int
-    match: Match
+    match: EvaluationRound
     result: "asyncio.Future[EvaluationResult]"
     began: float
 
@@ -55,11 +55,11 @@ class Evaluator:
         emit: Callable[[Event], None],
     ) -> None:
         """`seed` is for the envs' own streams. The episodes' seeds follow from `config.seed` alone."""
-        self.audience, self.hooks = Audience(), hooks
+        self.audience, self.hooks = EvaluationObservers(), hooks
         self.opponents: dict[str, Weights] = {}
         self._config, self._launcher = config.for_evaluation(), launcher
         self._device, self._emit = device, emit
-        self._roster = Roster.for_evaluation(self._config.runners.num_envs, config.runners, seed)
+        self._roster = EnvIdentities.for_evaluation(self._config.runners.num_envs, config.runners, seed)
         self._job: _Job | None = None
         self._asked, self._turn = asyncio.Event(), asyncio.Lock()
         self._deadline = anyio.CancelScope()
@@ -73,7 +73,9 @@ class Evaluator:
     def slots(self) -> list[SlotStatus]:
         return self._pool.slots() if self._pool else []
 
-    async def evaluate(self, lineup: Lineup, env_steps: int) -> tuple[EvaluationResult, Standing | None]:
+    async def evaluate(
+        self, policies: PolicyWeights, env_steps: int
+    ) -> tuple[EvaluationResult, EvaluationRank | None]:
         """Wait for a turn, then for the result and, if it has a return and is complete, its rank.
 
         Cancelling calls the match off. Raises `ConfigError` if the evaluation env cannot be used. A fault
@@ -81,12 +83,12 @@ class Evaluator:
         """
         async with self._turn:
             future: asyncio.Future[EvaluationResult] = asyncio.get_running_loop().create_future()
-            match = Match(self._config)
+            match = EvaluationRound(self._config)
             start = EvaluationStart(env_steps=env_steps, timeout_s=self._config.evaluation.timeout_s)
             self._emit(start)
             await self.hooks.fire("on_evaluation_start", start)
-            lineup = replace(lineup, weights=lineup.weights | self.opponents)
-            self._job = job = _Job(lineup, env_steps, match, future, time.monotonic())
+            policies = replace(policies, weights=policies.weights | self.opponents)
+            self._job = job = _Job(policies, env_steps, match, future, time.monotonic())
             self._asked.set()
             try:
                 with anyio.move_on_after(self._config.evaluation.timeout_s):
@@ -128,12 +130,12 @@ class Evaluator:
         job, config = await self._next_job(), self._config
         async with (
             open_pool(config, self._roster, self._launcher, self._count) as pool,
-            assemble(config, self._roster, pool, job.lineup, self._device, self.hooks) as runner,
+            open_runner(config, self._roster, pool, job.policies, self._device, self.hooks) as runner,
         ):
             self._pool = pool
             try:
                 while job := await self._next_job():
-                    await runner.load(job.lineup)
+                    await runner.load(job.policies)
                     await job.match.play(runner, self.audience)
                     self._matches += 1
                     if job.match.complete:
@@ -164,7 +166,7 @@ class Evaluator:
         self._env_restarts += isinstance(event, EnvRestart)
         self._emit(event)
 
-    def _timeout_text(self, match: Match) -> str:
+    def _timeout_text(self, match: EvaluationRound) -> str:
         counts = f"{len(match.scores)} finished, {match.unfinished} unfinished and {match.crashed} crashed"
         limit_s = self._config.evaluation.timeout_s
         return f"evaluation passed its limit of {limit_s:g} s, with these episodes: {counts}. {_ADVICE}"

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from asyncrl.compute.tensors import Tensors
 from asyncrl.envs.spaces import BoxLeaf, ChoiceLeaf, ImageLeaf, Leaf, Space, channels_last
 from asyncrl.episodes.chunks import Columns
+from asyncrl.policies.custom import CustomEncoder
 from asyncrl.policies.layers import Conv2d, Linear
-from asyncrl.policies.own_modules import OwnEncoder
-from asyncrl.policies.weights import Design
+from asyncrl.policies.weights import PolicySpec
 
 # Channels, kernel, stride and padding. The first is the network of Mnih et al. (2015).
 _LARGE_CNN = ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0))
@@ -51,9 +51,9 @@ class Cnn(nn.Module):
     scale: Tensor
     brightest: Tensor
 
-    def __init__(self, leaf: ImageLeaf, design: Design) -> None:
+    def __init__(self, leaf: ImageLeaf, policy_spec: PolicySpec) -> None:
         super().__init__()
-        self._name, self._measures = leaf.name, _is_measured(leaf, design)
+        self._name, self._measures = leaf.name, _is_measured(leaf, policy_spec)
         self.register_buffer("scale", torch.tensor(1 / (leaf.peak or 1), dtype=torch.float32), self._measures)
         self.register_buffer("brightest", torch.zeros((), dtype=torch.float32), self._measures)
         self._channels_last = len(leaf.shape) > 2 and channels_last(leaf.shape)
@@ -102,10 +102,10 @@ class Cnn(nn.Module):
 
 
 class Encoder(nn.Module):
-    def __init__(self, space: Space, design: Design) -> None:
+    def __init__(self, space: Space, policy_spec: PolicySpec) -> None:
         super().__init__()
         self._names = [leaf.name for leaf in space.leaves]
-        parts = [_encoder_for(leaf, design) for leaf in space.leaves]
+        parts = [_encoder_for(leaf, policy_spec) for leaf in space.leaves]
         self.parts = nn.ModuleList(parts)
         self.size = sum(part.size for part in parts)
 
@@ -115,28 +115,29 @@ class Encoder(nn.Module):
         return joined
 
 
-def build_encoder(space: Space, design: Design, seed: int) -> Encoder | OwnEncoder:
-    own = design.model.encoder
-    return Encoder(space, design) if own is None else OwnEncoder(own, space, seed)
+def build_encoder(space: Space, policy_spec: PolicySpec, seed: int) -> Encoder | CustomEncoder:
+    own = policy_spec.model.encoder
+    return Encoder(space, policy_spec) if own is None else CustomEncoder(own, space, seed)
 
 
 def cnns(network: nn.Module) -> list[Cnn]:
     return [module for module in network.modules() if isinstance(module, Cnn)]
 
 
-def describe_encoder(leaf: Leaf, design: Design) -> str:
+def describe_encoder(leaf: Leaf, policy_spec: PolicySpec) -> str:
     if not isinstance(leaf, ImageLeaf):
         return "one-hot, MLP" if isinstance(leaf, ChoiceLeaf) else "flattened, MLP"
     if leaf.peak is None:
         return "CNN"
-    return f"divided by {'the brightest pixel seen' if _is_measured(leaf, design) else f'{leaf.peak:g}'}, CNN"
+    divisor = "the brightest pixel seen" if _is_measured(leaf, policy_spec) else f"{leaf.peak:g}"
+    return f"divided by {divisor}, CNN"
 
 
-def _encoder_for(leaf: Leaf, design: Design) -> Flat | OneHot | Cnn:
+def _encoder_for(leaf: Leaf, policy_spec: PolicySpec) -> Flat | OneHot | Cnn:
     if isinstance(leaf, ImageLeaf):
-        return Cnn(leaf, design)
+        return Cnn(leaf, policy_spec)
     return OneHot(leaf) if isinstance(leaf, ChoiceLeaf) else Flat(leaf)
 
 
-def _is_measured(leaf: ImageLeaf, design: Design) -> bool:
-    return design.measures_scales and leaf.peak is not None
+def _is_measured(leaf: ImageLeaf, policy_spec: PolicySpec) -> bool:
+    return policy_spec.measures_scales and leaf.peak is not None

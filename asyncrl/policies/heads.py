@@ -8,10 +8,10 @@ from asyncrl.config import Model
 from asyncrl.config.imports import build
 from asyncrl.envs.spaces import BoxLeaf, ChoiceLeaf, EnvSpec, Leaf, Space
 from asyncrl.errors import ConfigError
+from asyncrl.policies.builtin_connectors import is_bounded
 from asyncrl.policies.distributions import Categorical, Distribution, Gaussian, Greedy, Squashed
 from asyncrl.policies.layers import Mlp
-from asyncrl.policies.to_env import is_bounded
-from asyncrl.policies.weights import Design
+from asyncrl.policies.weights import PolicySpec
 
 _FEW_NUMBERS = 6
 _FEW_ACTIONS = 64
@@ -96,18 +96,18 @@ class Dueling(Mlp):
         return _q_values(outputs) if combine is None else outputs @ combine
 
 
-def head_of(design: Design) -> Head:
-    head: Head = build("the algorithm's head", design.head, Head, BUILT_IN_HEADS)
+def head_of(policy_spec: PolicySpec) -> Head:
+    head: Head = build("the algorithm's head", policy_spec.head, Head, BUILT_IN_HEADS)
     return head
 
 
-def with_default_sizes(design: Design, spec: EnvSpec) -> Design:
-    head, model = head_of(design), design.model
+def with_default_sizes(policy_spec: PolicySpec, spec: EnvSpec) -> PolicySpec:
+    head, model = head_of(policy_spec), policy_spec.model
     numbers = sum(leaf.size for leaf in (*spec.observation.leaves, *spec.action.leaves))
-    after_cnn = design.observed(spec.observation).only_images and model.encoder is None
+    after_cnn = policy_spec.observed(spec.observation).only_images and model.encoder is None
     hidden = head.hidden(numbers, after_cnn=after_cnn) if model.hidden is None else model.hidden
     return replace(
-        design, model=replace(model, hidden=hidden, activation=model.activation or head.activation)
+        policy_spec, model=replace(model, hidden=hidden, activation=model.activation or head.activation)
     )
 
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from asyncrl.compute.kernels import dense
 from asyncrl.config import Model
-from asyncrl.episodes.buffer.memory import free_bytes
 from asyncrl.errors import ConfigError
+from asyncrl.machine import free_bytes
 
 HIDDEN_GAIN = math.sqrt(2)
 _COPIES_IN_TRAINING = 12

@@ -11,12 +11,12 @@ from asyncrl.compute.devices import seeded_global_generator
 from asyncrl.compute.tensors import Tensors
 from asyncrl.config import Model
 from asyncrl.envs.spaces import Space
+from asyncrl.policies.custom import CustomModule, width_of
 from asyncrl.policies.encoders import build_encoder
 from asyncrl.policies.heads import Head
 from asyncrl.policies.layers import Mlp
-from asyncrl.policies.memory import CONTINUES, STATE, Lstm
-from asyncrl.policies.own_modules import OwnModule, width_of
-from asyncrl.policies.weights import Design
+from asyncrl.policies.lstm import CONTINUES, STATE, Lstm
+from asyncrl.policies.weights import PolicySpec
 from asyncrl.seeding import derive_seed
 
 _RETURN_BATCHES = 30
@@ -88,13 +88,13 @@ class Network(nn.Module):
 
     critic: Critic
 
-    def __init__(self, space: Space, design: Design, head: Head, outputs: int, seed: int) -> None:
+    def __init__(self, space: Space, policy_spec: PolicySpec, head: Head, outputs: int, seed: int) -> None:
         super().__init__()
-        model = design.model
-        self.encoder = build_encoder(space, design, seed)
+        model = policy_spec.model
+        self.encoder = build_encoder(space, policy_spec, seed)
         self.lstm = Lstm(self.encoder.size, model.memory_size, model.sequence_steps) if model.memory else None
         features = self.encoder.size + (self.lstm.size if self.lstm else 0)
-        with nullcontext() if design.has_built_in_head else seeded_global_generator(derive_seed(seed)):
+        with nullcontext() if policy_spec.has_built_in_head else seeded_global_generator(derive_seed(seed)):
             self.actor = head.layers(features, outputs, model)
         if head.has_value:
             self.critic = Critic(features, model)
@@ -110,11 +110,11 @@ class Network(nn.Module):
         return (self.actor(features), state) if with_state else self.actor(features)
 
 
-class OwnNetwork(OwnModule):
+class CustomNetwork(CustomModule):
     """The user's module returns the outputs, or the outputs and a value for each row."""
 
-    def __init__(self, space: Space, design: Design, outputs: int, seed: int) -> None:
-        super().__init__("model.network", design.model.network, space, seed, outputs)
+    def __init__(self, space: Space, policy_spec: PolicySpec, outputs: int, seed: int) -> None:
+        super().__init__("model.network", policy_spec.model.network, space, seed, outputs)
         self._has_values = isinstance(self.example, tuple)
         width_of(
             self.example[0] if self._has_values else self.example,
@@ -123,7 +123,7 @@ class OwnNetwork(OwnModule):
         )
         if self._has_values:
             width_of(self.example[1].reshape(len(self.example[0]), -1), "model.network must return values", 1)
-            self.critic = Critic(1, replace(design.model, hidden=()))
+            self.critic = Critic(1, replace(policy_spec.model, hidden=()))
 
     def forward(self, inputs: Tensors, *, with_values: bool = False, with_state: bool = False) -> Any:
         outputs, values = self.call(inputs) if self._has_values else (self.call(inputs), None)

@@ -13,19 +13,18 @@ from asyncrl.envs.spaces import EnvSpec
 from asyncrl.episodes.chunks import Chunks, Columns
 from asyncrl.errors import ConfigError
 from asyncrl.events import Event
-from asyncrl.policies import from_env
+from asyncrl.policies.batched import Player, blank_samples
+from asyncrl.policies.builtin_connectors import ENV_TO_POLICY, action_scalers
 from asyncrl.policies.connectors import REWARD, Connector, Pipeline
+from asyncrl.policies.custom import CustomEncoder
 from asyncrl.policies.distributions import ActionDistribution
 from asyncrl.policies.encoders import Encoder, build_encoder, cnns, describe_encoder
 from asyncrl.policies.heads import head_of, with_default_sizes
 from asyncrl.policies.layers import check_room_to_train, initialize
-from asyncrl.policies.memory import STATE
-from asyncrl.policies.networks import Network, OwnNetwork
+from asyncrl.policies.lstm import STATE
+from asyncrl.policies.networks import CustomNetwork, Network
 from asyncrl.policies.normalizer import Normalize, Statistics
-from asyncrl.policies.own_modules import OwnEncoder
-from asyncrl.policies.player import Player, blank_samples
-from asyncrl.policies.to_env import fitters
-from asyncrl.policies.weights import SOLO, Design, Lineup, Weights
+from asyncrl.policies.weights import SINGLE_POLICY, PolicySpec, PolicyWeights, Weights
 
 _LARGE_PARAMETERS = 500_000
 _BOOKKEEPING_BYTES = 20
@@ -43,31 +42,31 @@ class Policy(nn.Module):
     randomness: Tensor
     """The share of actions that are sampled uniformly instead, unless it is acting greedily."""
 
-    def __init__(self, spec: EnvSpec, design: Design, seed: int | None) -> None:
+    def __init__(self, spec: EnvSpec, policy_spec: PolicySpec, seed: int | None) -> None:
         """With no `seed`, it holds no weights until `load` gives it some."""
         super().__init__()
-        self.spec, self.design = spec, (design := with_default_sizes(design, spec))
-        connectors = _from_env(design)
+        self.spec, self.policy_spec = spec, (policy_spec := with_default_sizes(policy_spec, spec))
+        connectors = _from_env(policy_spec)
         self._final_normalizers = [last for last in connectors[-1:] if isinstance(last, Normalize)]
         """One or none. As an attribute of its own, it would be saved twice."""
         self.from_env = Pipeline(connectors, defers_last=bool(self._final_normalizers))
-        self.inputs = self.from_env.bind(design.observed(spec.observation), spec.action)
+        self.inputs = self.from_env.bind(policy_spec.observed(spec.observation), spec.action)
         """The space that the network sees."""
-        head = head_of(design)
+        head = head_of(policy_spec)
         head.check(spec.action)
-        parts = [head.distribution(leaf, design.model) for leaf in spec.action.leaves]
+        parts = [head.distribution(leaf, policy_spec.model) for leaf in spec.action.leaves]
         self.distribution = ActionDistribution(spec.action, parts)
-        self.network: Network | OwnNetwork
-        if design.model.network is None:
-            self.network = Network(self.inputs, design, head, self.distribution.size, seed or 0)
+        self.network: Network | CustomNetwork
+        if policy_spec.model.network is None:
+            self.network = Network(self.inputs, policy_spec, head, self.distribution.size, seed or 0)
         else:
-            self.network = OwnNetwork(self.inputs, design, self.distribution.size, seed or 0)
+            self.network = CustomNetwork(self.inputs, policy_spec, self.distribution.size, seed or 0)
         self._cnns = cnns(self.network)
         own = (
             build("connectors.policy_to_env", part, Connector).own_copy()
-            for part in design.connectors.policy_to_env
+            for part in policy_spec.connectors.policy_to_env
         )
-        self.to_env = Pipeline([*own, *fitters(spec.action)])
+        self.to_env = Pipeline([*own, *action_scalers(spec.action)])
         self.register_buffer("has_seen_masks", torch.tensor(False))
         self.register_buffer("randomness", torch.tensor(0.0))
         self.version = 0
@@ -82,7 +81,7 @@ class Policy(nn.Module):
 
     @classmethod
     def restore(cls, weights: Weights, version: int = 0) -> "Policy":
-        policy = cls(weights.spec, weights.design, None)
+        policy = cls(weights.spec, weights.policy_spec, None)
         shapes = {name: tuple(tensor.shape) for name, tensor in policy.state_dict().items()}
         stored = {name: array.shape for name, array in weights.state.items()}
         for name, _ in sorted(shapes.items() ^ stored.items()):
@@ -136,8 +135,8 @@ class Policy(nn.Module):
     @property
     def is_built_in(self) -> bool:
         """Whether none of the user's code is in its network or distribution."""
-        model = self.design.model
-        return model.encoder is None and model.network is None and self.design.has_built_in_head
+        model = self.policy_spec.model
+        return model.encoder is None and model.network is None and self.policy_spec.has_built_in_head
 
     @property
     def step_bytes(self) -> int:
@@ -150,16 +149,16 @@ class Policy(nn.Module):
     def encoders(self) -> dict[str, str]:
         """In words, how each input reaches the network."""
         normalized = {name for c in self.from_env.steps if isinstance(c, Normalize) for name in c.reads or ()}
-        is_own = self.design.model.encoder is not None or self.design.model.network is not None
+        is_own = self.policy_spec.model.encoder is not None or self.policy_spec.model.network is not None
         return {
             leaf.name: "normalised, " * (leaf.name in normalized)
-            + ("your own module" if is_own else describe_encoder(leaf, self.design))
+            + ("your own module" if is_own else describe_encoder(leaf, self.policy_spec))
             for leaf in self.inputs.leaves
         }
 
-    def new_encoder(self, seed: int) -> Encoder | OwnEncoder:
+    def new_encoder(self, seed: int) -> Encoder | CustomEncoder:
         """One like the network's, with weights of its own, as for a critic. It gives `size` features."""
-        encoder = build_encoder(self.inputs, self.design, seed)
+        encoder = build_encoder(self.inputs, self.policy_spec, seed)
         initialize(encoder, seed)
         for new, measured in zip(cnns(encoder), self._cnns, strict=False):
             new.scale = measured.scale
@@ -178,8 +177,8 @@ class Policy(nn.Module):
     def initial_memory(self) -> Tensors:
         """What is carried from step to step, as it is at an episode's start, without the batch axis."""
         memory = dict(self.from_env.memory)
-        if self.design.model.memory:
-            memory[STATE] = torch.zeros(2 * self.design.model.memory_size, dtype=torch.float32)
+        if self.policy_spec.model.memory:
+            memory[STATE] = torch.zeros(2 * self.policy_spec.model.memory_size, dtype=torch.float32)
         if self.from_env.looks_back:
             memory |= {name: rows[0] for name, rows in to_tensors(blank_samples(self.spec.action)).items()}
         return memory
@@ -225,10 +224,10 @@ class Policy(nn.Module):
         return self.from_env.learn(chunks)
 
     def snapshot(self) -> Weights:
-        return Weights(self.spec, self.design, copy_out(self.state_dict()))
+        return Weights(self.spec, self.policy_spec, copy_out(self.state_dict()))
 
-    def lineup(self) -> Lineup:
-        return Lineup(self.version, {SOLO: self.snapshot()}, self.design)
+    def policies(self) -> PolicyWeights:
+        return PolicyWeights(self.version, {SINGLE_POLICY: self.snapshot()}, self.policy_spec)
 
     def load(self, weights: Weights) -> None:
         for name, tensor in self.state_dict().items():  # a quarter of the time of load_state_dict
@@ -236,14 +235,14 @@ class Policy(nn.Module):
         self._randomness = float(weights.state["randomness"])
 
 
-def _from_env(design: Design) -> list[Connector]:
-    parts = design.connectors.env_to_policy
+def _from_env(policy_spec: PolicySpec) -> list[Connector]:
+    parts = policy_spec.connectors.env_to_policy
     connectors = [
-        build("connectors.env_to_policy", part, Connector, from_env.BUILT_IN).own_copy() for part in parts
+        build("connectors.env_to_policy", part, Connector, ENV_TO_POLICY).own_copy() for part in parts
     ]
-    if design.model.normalize_observations and not any(isinstance(c, Normalize) for c in connectors):
+    if policy_spec.model.normalize_observations and not any(isinstance(c, Normalize) for c in connectors):
         connectors.append(Normalize())
     for connector in connectors:
-        if isinstance(connector, Normalize) and not design.measures_scales:
+        if isinstance(connector, Normalize) and not policy_spec.measures_scales:
             connector.variance_floor = _FORMAT_1_VARIANCE_FLOOR
     return connectors

@@ -3,24 +3,24 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from asyncrl.policies.player import Player
+from asyncrl.policies.batched import Player
 from asyncrl.policies.policy import Policy
-from asyncrl.policies.weights import SNAPSHOT_MARK, Lineup
+from asyncrl.policies.weights import SNAPSHOT_MARK, PolicyWeights
 
 
 class Team(Mapping[str, Policy]):
     """Each policy by its name. `act` finds the one for an agent."""
 
-    def __init__(self, lineup: Lineup) -> None:
-        self.version, self.roles, self._lineup = lineup.version, lineup.roles, lineup
-        self._names = [name for name in lineup.weights if SNAPSHOT_MARK not in name]
-        self._policies: dict[str, Policy] = {}
+    def __init__(self, policies: PolicyWeights) -> None:
+        self.version, self.roles, self._policies = policies.version, policies.roles, policies
+        self._names = [name for name in policies.weights if SNAPSHOT_MARK not in name]
+        self._restored: dict[str, Policy] = {}
         self._players: dict[str | None, Player] = {}
 
     def __getitem__(self, name: str) -> Policy:
-        if name not in self._policies:
-            self._policies[name] = Policy.restore(self._lineup.weights[name], self.version)
-        return self._policies[name]
+        if name not in self._restored:
+            self._restored[name] = Policy.restore(self._policies.weights[name], self.version)
+        return self._restored[name]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
@@ -49,12 +49,12 @@ class Team(Mapping[str, Policy]):
         """Make every agent forget the episode so far."""
         self._players.clear()
 
-    def lineup(self) -> Lineup:
-        return self._lineup
+    def policies(self) -> PolicyWeights:
+        return self._policies
 
 
-def for_users(lineup: Lineup, *, multi_agent: bool) -> Policy | Team:
+def for_users(policies: PolicyWeights, *, multi_agent: bool) -> Policy | Team:
     if multi_agent:
-        return Team(lineup)
-    [weights] = lineup.weights.values()
-    return Policy.restore(weights, lineup.version)
+        return Team(policies)
+    [weights] = policies.weights.values()
+    return Policy.restore(weights, policies.version)

@@ -9,13 +9,13 @@ from asyncrl.config import Config, Connectors, Model
 from asyncrl.envs.spaces import BoxLeaf, EnvSpec, ImageLeaf, Space
 from asyncrl.episodes.chunks import Columns
 
-SOLO = "policy"
+SINGLE_POLICY = "policy"
 """The name of the one policy of a single-agent run."""
 SNAPSHOT_MARK = "@"
 """In the name of a policy that only stands in for another, as an opponent: `player@12`."""
 
 
-class Design(Struct, frozen=True):
+class PolicySpec(Struct, frozen=True):
     """All that it takes to build a policy, besides the env's spaces."""
 
     model: Model = field(default_factory=Model)
@@ -53,16 +53,16 @@ class Weights(Struct, frozen=True, eq=False):
     """One policy's whole state."""
 
     spec: EnvSpec
-    design: Design
+    policy_spec: PolicySpec
     state: Columns
 
 
-class Lineup(Struct, frozen=True, eq=False):
+class PolicyWeights(Struct, frozen=True, eq=False):
     """All of a run's policies, by name, after `version` batches."""
 
     version: int
     weights: dict[str, Weights]
-    design: Design
+    policy_spec: PolicySpec
     """For the policies of agents that have not been seen yet."""
     roles: dict[str, str] = {}
     """The policy of each of a multi-agent env's `possible_agents`."""

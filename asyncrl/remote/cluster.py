@@ -14,7 +14,7 @@ import anyio
 
 from asyncrl.actors.thread import run_in_thread
 from asyncrl.errors import ConfigError, RunnerLost
-from asyncrl.remote import outpost
+from asyncrl.remote import server
 
 _ORPHANS_S = 4.0
 
@@ -101,7 +101,7 @@ class _Actor:
 
     async def _serve(self) -> None:
         try:
-            await outpost.serve(self)
+            await server.serve(self)
         finally:
             await self._outbox.put(b"")
 

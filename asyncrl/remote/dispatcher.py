@@ -13,14 +13,14 @@ from msgspec.structs import replace
 from asyncrl.actors.supervisor import unwrapped_errors
 from asyncrl.config import PPO, Config
 from asyncrl.config.algorithms import ALGORITHMS
-from asyncrl.config.records import name_of
+from asyncrl.config.serialization import name_of
 from asyncrl.envs.hosts.launcher import Launcher
-from asyncrl.envs.hosts.shipping import pack
-from asyncrl.envs.roster import Roster
+from asyncrl.envs.hosts.pickling import pack
+from asyncrl.envs.identities import EnvIdentities
 from asyncrl.errors import ConfigError
 from asyncrl.remote.messages import Link, Start
-from asyncrl.remote.relay import Relay
-from asyncrl.runners.feeding import Ports
+from asyncrl.remote.proxy import RunnerProxy
+from asyncrl.runners.runner import RunnerChannels
 
 OpenLink = Callable[[], AbstractAsyncContextManager[Link]]
 
@@ -36,7 +36,7 @@ class Dispatcher:
     """
 
     def __init__(self, config: Config, launcher: Launcher, device: torch.device, open_link: OpenLink) -> None:
-        self._faults, self._open_link, self._relays = config.faults, open_link, list[Relay]()
+        self._faults, self._open_link, self._relays = config.faults, open_link, list[RunnerProxy]()
         self._is_inline, self._launcher = launcher.mode == "inline", launcher
         self._device = str(device) if config.runners.placement == "process" else "cpu"  # Ray reserves no GPU
         self._runners, self._max_lag = config.runners.num_env_runners, config.algorithm.max_policy_lag
@@ -46,7 +46,7 @@ class Dispatcher:
         self._config = replace(config, env=name_of(config.env), algorithm=algorithm, evaluation=evaluation)
         self._env = pack(launcher.source)
 
-    async def work(self, roster: Roster, ports: Ports) -> None:
+    async def work(self, roster: EnvIdentities, channels: RunnerChannels) -> None:
         """One life of a runner. It runs until it is cancelled, or fails."""
         start = Start(self._config, self._env, roster, self._device, str(self._launcher.logs))
         try:
@@ -59,25 +59,29 @@ class Dispatcher:
         async with self._open_link() as link:
             with anyio.move_on_after(self._faults.start_timeout_s):
                 await link.send(message)
-            with ports.pacer.account(asyncio.Event()) as account, ExitStack() as joined, unwrapped_errors():
-                relay = Relay(link, roster, ports, account)
+            with (
+                channels.rate_limiter.account(asyncio.Event()) as account,
+                ExitStack() as joined,
+                unwrapped_errors(),
+            ):
+                relay = RunnerProxy(link, roster, channels, account)
                 try:
                     async with anyio.create_task_group() as group:
                         group.start_soon(relay.send_orders, self._deal)
                         group.start_soon(relay.forward)
-                        await self._listen(relay, ports, joined)
+                        await self._listen(relay, channels, joined)
                 finally:
                     with anyio.move_on_after(_CLOSE_S, shield=True):
                         await relay.dismiss()
 
-    async def _listen(self, relay: Relay, ports: Ports, joined: ExitStack) -> None:
+    async def _listen(self, relay: RunnerProxy, channels: RunnerChannels, joined: ExitStack) -> None:
         faults, patience_s = self._faults, self._faults.start_timeout_s
         while True:
             report = await relay.receive(max(patience_s, _LEAST_SILENCE_S))
             if report.error is not None:
                 raise report.error
             if report.spec is not None:
-                joined.enter_context(ports.join(relay))
+                joined.enter_context(channels.join(relay))
                 self._relays.append(relay)
                 joined.callback(self._relays.remove, relay)
                 # An inline env blocks its runner for as long as any of its calls takes.
@@ -85,10 +89,14 @@ class Dispatcher:
                     max(patience_s, faults.reset_timeout_s) if self._is_inline else faults.step_timeout_s
                 )
 
-    def _deal(self, ports: Ports) -> None:
-        grant_steps = _grant_steps(ports.pacer.batch_steps, self._runners)
-        most_open = (self._max_lag + 1) * ports.pacer.batch_steps / self._runners
-        while self._relays and ports.lineup.value is not None and ports.pacer.allowance >= grant_steps:
+    def _deal(self, channels: RunnerChannels) -> None:
+        grant_steps = _grant_steps(channels.rate_limiter.batch_steps, self._runners)
+        most_open = (self._max_lag + 1) * channels.rate_limiter.batch_steps / self._runners
+        while (
+            self._relays
+            and channels.policies.value is not None
+            and channels.rate_limiter.allowance >= grant_steps
+        ):
             working = [relay for relay in self._relays if relay.healthy and relay.outstanding < most_open]
             if not working:
                 return

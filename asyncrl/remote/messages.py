@@ -5,16 +5,16 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from asyncrl.config import Config
-from asyncrl.envs.errands import Errand
-from asyncrl.envs.messages import Traits
-from asyncrl.envs.roster import Roster
+from asyncrl.envs.calls import EnvCall
+from asyncrl.envs.hosts.messages import EnvTraits
+from asyncrl.envs.identities import EnvIdentities
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.episodes.episode import End
-from asyncrl.episodes.score import Score
+from asyncrl.episodes.results import EpisodeResult
 from asyncrl.events import Event
 from asyncrl.live import SlotStatus
-from asyncrl.policies.weights import Lineup
-from asyncrl.runners.collector import Delivery
+from asyncrl.policies.weights import PolicyWeights
+from asyncrl.runners.collector import EncodedRollout
 
 
 class Link(Protocol):
@@ -31,7 +31,7 @@ class Start(Struct):
     config: Config
     env: bytes
     """See `shipping.pack`."""
-    roster: Roster
+    roster: EnvIdentities
     device: str
     logs: str
 
@@ -39,7 +39,7 @@ class Start(Struct):
 class Orders(Struct):
     """All that has changed since the last ones."""
 
-    lineup: Lineup | None = None
+    policies: PolicyWeights | None = None
     """With only the weights that are new."""
     kept: list[str] = []
     """The policies whose weights are as before."""
@@ -47,8 +47,8 @@ class Orders(Struct):
     grant_steps: int = 0
     """The steps that each allows. That never changes, but is not known until an env has been built."""
     held: bool = False
-    setup: dict[str, Errand] | None = None
-    errands: dict[int, Errand] = {}
+    setup: dict[str, EnvCall] | None = None
+    errands: dict[int, EnvCall] = {}
     stop: bool = False
 
 
@@ -57,11 +57,11 @@ class Report(Struct):
 
     spec: EnvSpec | None = None
     """Sent once, when the first env is built."""
-    traits: Traits | None = None
-    delivery: Delivery | None = None
+    traits: EnvTraits | None = None
+    delivery: EncodedRollout | None = None
     """Some or all of the steps of one grant."""
     events: list[Event] = []
-    episodes: list[tuple[Score, End | None]] = []
+    episodes: list[tuple[EpisodeResult, End | None]] = []
     """Those that have ended, with the end of each that a fault interrupted."""
     answers: dict[int, list[Any] | Exception] = {}
     error: Exception | None = None

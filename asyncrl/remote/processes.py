@@ -14,9 +14,9 @@ import anyio
 import uvloop
 
 from asyncrl.actors.thread import run_in_thread
-from asyncrl.envs.hosts.process import Template
+from asyncrl.envs.hosts.process import ForkServer
 from asyncrl.errors import RunnerLost
-from asyncrl.remote import outpost
+from asyncrl.remote import server
 from asyncrl.streams import forgive_lost_output
 
 # Not `-m`, and not multiprocessing: the user's script is never run again, so it needs no main guard.
@@ -92,7 +92,7 @@ def main() -> None:
         connection = socket.socket(fileno=int(sys.argv[1]))
         connection.set_inheritable(False)
         link = await _SocketLink.over(connection)
-        await outpost.serve(link)
+        await server.serve(link)
         link.writer.close()
         with suppress(ConnectionError):
             await link.writer.wait_closed()
@@ -101,7 +101,7 @@ def main() -> None:
         signal.signal(number, lambda *_: None)
     forgive_lost_output()
     os.set_inheritable(int(sys.argv[2]), False)
-    Template.held_open = (int(sys.argv[2]),)
+    ForkServer.held_open = (int(sys.argv[2]),)
     uvloop.run(serve())
     sys.stdout.flush()
     os._exit(0)  # torch takes a while to shut down

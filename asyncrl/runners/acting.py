@@ -11,10 +11,10 @@ from torch import Tensor
 from asyncrl.actors.thread import WorkerThread
 from asyncrl.compute.devices import claim_thread
 from asyncrl.compute.tensors import Tensors, cache_attributes, send, to_tensors
-from asyncrl.envs.board import STARTED
 from asyncrl.envs.results import Results
+from asyncrl.envs.shared_memory import STARTED
 from asyncrl.episodes.chunks import Array, Columns
-from asyncrl.policies.player import Decisions, Players
+from asyncrl.policies.batched import BatchedPolicy, PolicyOutput
 from asyncrl.policies.policy import Policy
 from asyncrl.policies.weights import Weights
 
@@ -43,7 +43,7 @@ class Actor:
     ) -> None:
         """With no `random`, it takes the most likely actions."""
         self.weights, self.policy = weights, Policy.restore(weights)
-        self.players, self._random = Players(self.policy, slots), random
+        self.players, self._random = BatchedPolicy(self.policy, slots), random
         self._stage = stage if self.policy.is_large else None
         self._placed = False
         if self._stage is None:
@@ -59,10 +59,10 @@ class Actor:
             self.players.forget(results.slots[results.outcomes == STARTED])
         return self.players.connect(results.slots, results.observations, results.rewards)
 
-    async def decide(self, slots: Array, inputs: Columns, masks: Array) -> Decisions:
+    async def decide(self, slots: Array, inputs: Columns, masks: Array) -> PolicyOutput:
         return await self._call(self.players.decide, slots, inputs, masks, self._random)
 
-    def log_probs(self, decisions: Decisions) -> Array:
+    def log_probs(self, decisions: PolicyOutput) -> Array:
         """For decisions that were made with the current weights."""
         outputs = torch.from_numpy(decisions.outputs)
         return self.policy.distribution.log_prob(outputs, to_tensors(decisions.samples)).numpy()

@@ -10,18 +10,18 @@ import numpy as np
 from asyncrl.actors.thread import WorkerThread
 from asyncrl.compute.tensors import to_arrays, to_tensors
 from asyncrl.config import ReplaySettings
-from asyncrl.envs.checks import ValueCheck, flat_mask
 from asyncrl.envs.spaces import MASK_KEY, ChoiceLeaf, EnvSpec, Space
+from asyncrl.envs.validation import ValueCheck, flat_mask
 from asyncrl.episodes.chunks import MASKS, Array, Chunks, Columns, concatenate, take
 from asyncrl.episodes.episode import OPEN, Episode
 from asyncrl.episodes.recording import read_columns
 from asyncrl.errors import ConfigError, FormatError
-from asyncrl.policies.player import Players
+from asyncrl.policies.batched import BatchedPolicy
+from asyncrl.policies.builtin_connectors import action_scalers
 from asyncrl.policies.policy import Policy
-from asyncrl.policies.to_env import fitters
-from asyncrl.policies.weights import SOLO, Lineup
-from asyncrl.runners.collector import Delivery, Harvest
-from asyncrl.runners.feeding import Ports
+from asyncrl.policies.weights import SINGLE_POLICY, PolicyWeights
+from asyncrl.runners.collector import EncodedRollout, Rollout
+from asyncrl.runners.runner import RunnerChannels
 
 _SLOT = np.zeros(1, np.intp)
 
@@ -31,38 +31,38 @@ def check_recording(settings: ReplaySettings, spec: EnvSpec) -> None:
     _conformed(next(_forever(settings)), spec, settings.recording)
 
 
-async def play_back(settings: ReplaySettings, first_episode_id: int, ports: Ports) -> None:
+async def play_back(settings: ReplaySettings, first_episode_id: int, channels: RunnerChannels) -> None:
     """Runs until it is cancelled. Raises `ConfigError` if the recording does not fit the policy's spaces."""
-    wake, lineup = asyncio.Event(), await ports.lineup.get()
-    reader = _Reader(settings, ports.pacer.batch_steps, lineup, first_episode_id)
-    with WorkerThread("playback") as thread, ports.pacer.account(wake) as account:
+    wake, policies = asyncio.Event(), await channels.policies.get()
+    reader = _Reader(settings, channels.rate_limiter.batch_steps, policies, first_episode_id)
+    with WorkerThread("playback") as thread, channels.rate_limiter.account(wake) as account:
         while True:
-            while not ports.pacer.allowance:
+            while not channels.rate_limiter.allowance:
                 wake.clear()
                 await wake.wait()
-            await ports.gate.wait()
-            delivery = await thread.run(reader.next_batch, await ports.lineup.get())
-            await ports.queue.send(delivery, steps=delivery.env_steps, size=delivery.size)
-            ports.pacer.update(account, in_flight=0, held=0, sent=delivery.env_steps)
+            await channels.gate.wait()
+            delivery = await thread.run(reader.next_batch, await channels.policies.get())
+            await channels.queue.send(delivery, steps=delivery.env_steps, size=delivery.size)
+            channels.rate_limiter.update(account, in_flight=0, held=0, sent=delivery.env_steps)
 
 
 class _Reader:
     def __init__(
-        self, settings: ReplaySettings, batch_steps: int, lineup: Lineup, first_episode_id: int
+        self, settings: ReplaySettings, batch_steps: int, policies: PolicyWeights, first_episode_id: int
     ) -> None:
         self._settings, self._batch_steps, self._ids = settings, batch_steps, count(first_episode_id)
-        self._policy = policy = Policy.restore(lineup.weights[SOLO])
+        self._policy = policy = Policy.restore(policies.weights[SINGLE_POLICY])
         self._spec, self._players, self._fitters = (
             policy.spec,
-            Players(policy, 1),
-            fitters(policy.spec.action),
+            BatchedPolicy(policy, 1),
+            action_scalers(policy.spec.action),
         )
         self._episodes = _forever(settings)
         self._current: Chunks | None = None
         self._position = 0
 
-    def next_batch(self, lineup: Lineup) -> Delivery:
-        self._policy.load(lineup.weights[SOLO])
+    def next_batch(self, policies: PolicyWeights) -> EncodedRollout:
+        self._policy.load(policies.weights[SINGLE_POLICY])
         parts, missing = [], self._batch_steps
         while missing:
             if self._current is None or self._position == self._current.steps:
@@ -71,7 +71,7 @@ class _Reader:
                 _cut(self._current, self._position, min(self._position + missing, self._current.steps))
             )
             self._position, missing = self._position + parts[-1].steps, missing - parts[-1].steps
-        return Harvest(self._batch_steps, [(SOLO, self._spec, concatenate(parts))], []).encoded()
+        return Rollout(self._batch_steps, [(SINGLE_POLICY, self._spec, concatenate(parts))], []).encoded()
 
     def _connected(self, episode: Episode) -> Chunks:
         """As a runner would have recorded it with this policy."""

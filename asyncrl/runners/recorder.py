@@ -4,14 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from asyncrl.envs.board import STARTED, TERMINATED, TRUNCATED
 from asyncrl.envs.results import Results
+from asyncrl.envs.shared_memory import STARTED, TERMINATED, TRUNCATED
 from asyncrl.envs.spaces import Space
-from asyncrl.episodes.chunks import Array, Chunks, Columns, take
+from asyncrl.episodes.chunks import LARGE_BATCH_BYTES, Array, Chunks, Columns, take
 from asyncrl.episodes.episode import OPEN, End
-from asyncrl.policies.player import Decisions, blank_samples
-from asyncrl.runners.table import Table
-from asyncrl.runners.transcripts import Transcripts
+from asyncrl.policies.batched import PolicyOutput, blank_samples
+from asyncrl.runners.episode_hooks import Transcripts
 
 _MESSAGE_BYTES = 8 << 20
 _DROPPED = -1
@@ -49,7 +48,7 @@ class Recorder:
         # An episode may end before any decision is made, and its chunk needs these columns all the same.
         blank = {leaf.name: np.zeros((1, *leaf.shape), leaf.dtype) for leaf in actions.leaves}
         self._write_decisions(
-            slice(1), Decisions(blank, blank_samples(actions), np.zeros(1)), np.zeros(1, "f"), 0, 1
+            slice(1), PolicyOutput(blank, blank_samples(actions), np.zeros(1)), np.zeros(1, "f"), 0, 1
         )
 
     def grow(self, slots: int) -> None:
@@ -92,7 +91,7 @@ class Recorder:
             rows, 0
         )
 
-    def add_decisions(self, rows: Array, decisions: Decisions, log_probs: Array, version: int) -> None:
+    def add_decisions(self, rows: Array, decisions: PolicyOutput, log_probs: Array, version: int) -> None:
         """Complete the rows that were acted on. This must come before the next `take`."""
         self._write_decisions(rows, decisions, log_probs, version, self._size)
 
@@ -153,7 +152,7 @@ class Recorder:
         self._keep(np.concatenate([np.sort(last_rows[is_open]), np.arange(cut, self._size)]))
 
     def _write_decisions(
-        self, rows: Array | slice, decisions: Decisions, log_probs: Array, version: int, size: int
+        self, rows: Array | slice, decisions: PolicyOutput, log_probs: Array, version: int, size: int
     ) -> None:
         self._decisions.write(rows, {"log_prob": log_probs, "version": np.array([version])}, size)
         self._actions.write(rows, decisions.actions, size)
@@ -191,3 +190,42 @@ class Recorder:
             table.keep(rows, self._size)
         self.latest = np.searchsorted(rows, self.latest)
         self._size = len(rows)
+
+
+class Table:
+    """Takes its columns' names, shapes and dtypes from the first rows that it is given."""
+
+    def __init__(self) -> None:
+        self.columns: Columns = {}
+        self._capacity = 0
+
+    def __getitem__(self, name: str) -> Array:
+        return self.columns[name]
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(column[0].nbytes for column in self.columns.values())
+
+    def write(self, rows: Array | slice, values: Columns, size: int) -> None:
+        """Set `rows`, all of which are below `size`."""
+        if size > self._capacity:
+            self._grow(self.columns or values, 2 * size)
+        for name, column in values.items():
+            self.columns[name][rows] = column
+
+    def make_room(self, size: int) -> None:
+        self.write(slice(0), {}, size)
+
+    def keep(self, rows: Array, size: int) -> None:
+        """Of `size` rows, move these, which are in order, to the top. The last may be unwritten."""
+        written = rows[rows < self._capacity]
+        for name, column in self.columns.items():
+            if size * column[0].nbytes > LARGE_BATCH_BYTES / 2:  # a new one takes memory only as it fills
+                self.columns[name] = np.zeros(column.shape, column.dtype)
+            self.columns[name][: len(written)] = column.take(written, 0)
+
+    def _grow(self, examples: Columns, capacity: int) -> None:
+        grown = {name: np.zeros((capacity, *like.shape[1:]), like.dtype) for name, like in examples.items()}
+        for name, column in self.columns.items():
+            grown[name][: len(column)] = column
+        self.columns, self._capacity = grown, capacity

@@ -9,22 +9,22 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from asyncrl.envs.errands import Errand, set_attribute
-from asyncrl.envs.roster import Roster
-from asyncrl.runners.feeding import Station
+from asyncrl.envs.calls import EnvCall, set_attribute
+from asyncrl.envs.identities import EnvIdentities
+from asyncrl.runners.runner import RunnerHandle
 
 
 class Curriculum:
-    def __init__(self, rosters: Sequence[Roster], stations: Collection[Station]) -> None:
+    def __init__(self, rosters: Sequence[EnvIdentities], stations: Collection[RunnerHandle]) -> None:
         """`stations` is the live collection of the healthy runners."""
-        self._setup: dict[str, Errand] = {}
+        self._setup: dict[str, EnvCall] = {}
         self._values: dict[str, Any] = {}
         self._stations = stations
         self._changing = asyncio.Lock()
         for roster in rosters:
             roster.setup = self._setup
 
-    async def run(self, errand: Errand, *, keep_as: str | None = None) -> list[Any]:
+    async def run(self, errand: EnvCall, *, keep_as: str | None = None) -> list[Any]:
         """Run `errand` on each live env. With `keep_as`, new envs get the last one of that name too."""
         if keep_as is None:
             return await self._ask(errand)
@@ -39,7 +39,7 @@ class Curriculum:
                 self._setup.update(before)
                 raise
 
-    async def _ask(self, errand: Errand) -> list[Any]:
+    async def _ask(self, errand: EnvCall) -> list[Any]:
         return [result for station in list(self._stations) for result in await station.ask(errand)]
 
     async def set_value(self, name: str, value: Any) -> None:

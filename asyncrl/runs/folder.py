@@ -16,8 +16,7 @@ from typing import BinaryIO
 import msgspec
 
 from asyncrl.config import Config
-from asyncrl.config.files import RECORD_HEADER
-from asyncrl.config.records import name_of
+from asyncrl.config.serialization import RECORD_HEADER, name_of
 from asyncrl.errors import ConfigError
 from asyncrl.events import Event, Summary
 

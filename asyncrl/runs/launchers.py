@@ -7,14 +7,14 @@ from pathlib import Path
 
 from asyncrl.actors.thread import run_in_thread
 from asyncrl.config import Config
+from asyncrl.envs.factory import EnvFactory
 from asyncrl.envs.hosts.launcher import Launcher
-from asyncrl.envs.source import EnvSource
 from asyncrl.errors import ConfigError
 
 
 def launcher_for(config: Config) -> Launcher:
     """Blocks while the user's module is imported. Raises `ConfigError` for a bad env name."""
-    return Launcher(EnvSource(config.env, config.env_config), config.runners.env_mode)
+    return Launcher(EnvFactory(config.env, config.env_config), config.runners.env_mode)
 
 
 @asynccontextmanager

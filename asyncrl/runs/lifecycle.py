@@ -17,10 +17,10 @@ from asyncrl.errors import AsyncRLError, ConfigError
 from asyncrl.events import Event, RunEnd, RunWarning, StopReason, Summary
 from asyncrl.machine import explained_file_limit
 from asyncrl.runs.checkpoints.resuming import read_history
+from asyncrl.runs.event_bus import EventBus
 from asyncrl.runs.folder import RunFolder, open_run_folder
-from asyncrl.runs.hub import EventHub
 from asyncrl.runs.launchers import Launchers
-from asyncrl.runs.tensorboard import TensorBoardLog
+from asyncrl.runs.writers import TensorBoardLog
 
 if TYPE_CHECKING:  # it imports torch, which is done off the loop, while the env template starts
     from asyncrl.runs.training import Training
@@ -28,7 +28,7 @@ if TYPE_CHECKING:  # it imports torch, which is done off the loop, while the env
 
 class Lifecycle:
     def __init__(self, config: Config) -> None:
-        self.hub = EventHub()
+        self.bus = EventBus()
         self.training: Training | None = None
         self.ready, self.over = asyncio.Event(), asyncio.Event()
         """`ready` is set once there is a policy, or else once the run is over."""
@@ -50,7 +50,7 @@ class Lifecycle:
         except Exception as error:
             self.error = self.error or error
         finally:
-            self.hub.close()
+            self.bus.close()
             self.over.set()
             self.ready.set()
 
@@ -61,11 +61,11 @@ class Lifecycle:
                 warnings: list[str] = []
                 history = await run_in_thread(read_history, self._config, folder.path, warnings.append)
                 for message in warnings:
-                    self.hub.emit(RunWarning(message=message))
+                    self.bus.emit(RunWarning(message=message))
                 async with launchers.running(folder.logs):
                     module = await run_in_thread(importlib.import_module, "asyncrl.runs.training")
                     self.training = training = module.Training(
-                        self._config, launchers, folder, history, self.hub
+                        self._config, launchers, folder, history, self.bus
                     )
                     await training.run(self.ready.set)
         except Exception as error:
@@ -74,7 +74,7 @@ class Lifecycle:
             try:
                 self._conclude(reason, folder)
             finally:
-                self.hub.close()
+                self.bus.close()
 
     def _conclude(self, reason: StopReason, folder: RunFolder) -> None:
         error = self.error
@@ -89,7 +89,7 @@ class Lifecycle:
             problem = (
                 str(error) if isinstance(error, AsyncRLError) else "".join(traceback.format_exception(error))
             )
-        self.hub.emit(
+        self.bus.emit(
             RunEnd(summary=self.summary, error=problem and problem.encode(errors="replace").decode())
         )
         folder.write_summary(self.summary)
@@ -97,6 +97,6 @@ class Lifecycle:
     async def _consume(self, write: Callable[[Sequence[Event]], None]) -> None:
         """Shielded, so that what it writes is complete however the run ends. It ends when the hub closes."""
         with anyio.CancelScope(shield=True), WorkerThread("log") as thread:
-            async for batch in self.hub.batches():
+            async for batch in self.bus.batches():
                 with suppress(OSError):  # a full disk costs log lines, not the run
                     await thread.run(write, batch)

@@ -11,15 +11,15 @@ from asyncrl.callbacks import Hooks
 from asyncrl.compute.devices import choose_device, single_threaded
 from asyncrl.config import Config
 from asyncrl.envs.hosts.launcher import Launcher
+from asyncrl.envs.identities import EnvIdentities
 from asyncrl.envs.pool import open_pool
-from asyncrl.envs.roster import Roster
 from asyncrl.evaluation.evaluator import Evaluator
-from asyncrl.evaluation.match import Audience
+from asyncrl.evaluation.round import EvaluationObservers
 from asyncrl.events import EvaluationResult, Event
-from asyncrl.policies.weights import Lineup
-from asyncrl.runners.assembly import assemble
+from asyncrl.policies.weights import PolicyWeights
+from asyncrl.runners.runner import open_runner
 from asyncrl.runners.sampling import Sampler
-from asyncrl.runs.lineups import evaluation_opponents, starting_lineup
+from asyncrl.runs.initial_policies import evaluation_opponents, initial_policies
 
 
 def _ignore(event: Event) -> None:
@@ -27,32 +27,36 @@ def _ignore(event: Event) -> None:
 
 
 @asynccontextmanager
-async def open_sampler(config: Config, launcher: Launcher, lineup: Lineup | None) -> AsyncIterator[Sampler]:
+async def open_sampler(
+    config: Config, launcher: Launcher, policies: PolicyWeights | None
+) -> AsyncIterator[Sampler]:
     device, hooks = choose_device(config.device), Hooks(config.callbacks)
-    roster = Roster.join(Roster.split(config.runners.num_envs, config.runners.num_env_runners, config.seed))
+    roster = EnvIdentities.join(
+        EnvIdentities.split(config.runners.num_envs, config.runners.num_env_runners, config.seed)
+    )
     with single_threaded():
         async with open_pool(config, roster, launcher, _ignore) as pool:
-            lineup = lineup or starting_lineup(config, pool.spec)
-            async with assemble(config, roster, pool, lineup, device, hooks) as runner:
+            policies = policies or initial_policies(config, pool.spec)
+            async with open_runner(config, roster, pool, policies, device, hooks) as runner:
                 yield Sampler(runner)
 
 
 async def evaluate_once(
     config: Config,
     launcher: Launcher,
-    lineup: Lineup,
+    policies: PolicyWeights,
     env_steps: int = 0,
     emit: Callable[[Event], None] = _ignore,
-    audience: Audience | None = None,
+    audience: EvaluationObservers | None = None,
 ) -> EvaluationResult:
     hooks = Hooks(config.callbacks)
     evaluator = Evaluator(config, launcher, choose_device(config.device), config.seed, hooks, emit)
-    evaluator.audience = audience or Audience()
+    evaluator.audience = audience or EvaluationObservers()
     evaluator.opponents = await run_in_thread(evaluation_opponents, config)
     with single_threaded(), unwrapped_errors():
         async with anyio.create_task_group() as group:
             group.start_soon(evaluator.serve)
-            result, _ = await evaluator.evaluate(lineup, env_steps)
+            result, _ = await evaluator.evaluate(policies, env_steps)
             group.cancel_scope.cancel()
     await hooks.fire("on_evaluation_end", result)
     return result

@@ -15,34 +15,32 @@ from asyncrl.actors.thread import run_in_thread
 from asyncrl.callbacks import Hooks
 from asyncrl.compute.devices import choose_device, single_threaded
 from asyncrl.config import Config
-from asyncrl.envs.incidents import fatal
+from asyncrl.envs.fault_reports import fatal
 from asyncrl.envs.spaces import EnvSpec
-from asyncrl.episodes.score import Standing
+from asyncrl.episodes.results import EvaluationRank
 from asyncrl.errors import AsyncRLError, EnvError
 from asyncrl.evaluation.evaluator import Evaluator
-from asyncrl.evaluation.schedule import Schedule
 from asyncrl.events import EvaluationResult, Event, Note, RunWarning, StopReason, Summary
-from asyncrl.learner.learner import Learner, LearnerState, open_learner
+from asyncrl.learner import Learner, LearnerState, open_learner
 from asyncrl.live import Command
 from asyncrl.policies.policy import Policy
 from asyncrl.policies.team import Team, for_users
-from asyncrl.runners.collector import Delivery
-from asyncrl.runs.checkpoints.files import Checkpoints, Stored
-from asyncrl.runs.checkpoints.keeper import Keeper
+from asyncrl.runners.collector import EncodedRollout
+from asyncrl.runs.checkpoints.checkpointer import Checkpointer
+from asyncrl.runs.checkpoints.files import Checkpoints, StoredRun
 from asyncrl.runs.checkpoints.resuming import History
 from asyncrl.runs.checkpoints.saving import store
-from asyncrl.runs.crew import Crew
-from asyncrl.runs.desk import Desk
+from asyncrl.runs.control_server import ControlServer
+from asyncrl.runs.episode_stats import Counts, EpisodeStats
+from asyncrl.runs.evaluations import EvaluationScheduler, EvaluationTimer
+from asyncrl.runs.event_bus import EventBus
 from asyncrl.runs.folder import RunFolder, is_disk_full
-from asyncrl.runs.hub import EventHub
 from asyncrl.runs.launchers import Launchers
-from asyncrl.runs.odometer import Odometer
-from asyncrl.runs.progress import Gauge
-from asyncrl.runs.recordings import Recordings
-from asyncrl.runs.reviews import Reviews
-from asyncrl.runs.starting import Start, prepare_start
-from asyncrl.runs.tally import Counts, Tally
+from asyncrl.runs.plan import RunPlan, plan_run
+from asyncrl.runs.progress import ProgressReporter, RunCounters
+from asyncrl.runs.runner_group import RunnerGroup
 from asyncrl.runs.usage import UsageMeter
+from asyncrl.runs.writers import Recordings
 
 _REPORT_S = 1.0
 _ROOM_FOR_LOGS_BYTES = 1 << 20
@@ -52,34 +50,34 @@ _RULES = ("env_steps", "seconds", "episode_return", "eval_return")
 
 class Training:
     def __init__(
-        self, config: Config, launchers: Launchers, folder: RunFolder, history: History, hub: EventHub
+        self, config: Config, launchers: Launchers, folder: RunFolder, history: History, bus: EventBus
     ):
         self.config = config = replace(config, stop=config.stop.resolved())
         self.stop_reason: StopReason | None = None
-        self._launchers, self._folder, self._hub = launchers, folder, hub
-        self._device = device = choose_device(config.device, hub.emit)
+        self._launchers, self._folder, self._bus = launchers, folder, bus
+        self._device = device = choose_device(config.device, bus.emit)
         self._hooks = hooks = Hooks(config.callbacks)
         self._loop, self._updating = asyncio.get_running_loop(), asyncio.Lock()
         self._learning, self._whole_run = anyio.CancelScope(), anyio.CancelScope()
         self._learner: Learner | None = None
-        self._gauge: Gauge | None = None
+        self._gauge: ProgressReporter | None = None
         self._policy: Policy | Team | None = None
 
         self._history, stored = history, history.latest
         self._record = history.settings
         """The settings that the weights were last trained with."""
-        self._odometer = odometer = Odometer(config, stored)
-        self._clock, seed = odometer.clock, odometer.seed
+        self._counters = counters = RunCounters(config, stored)
+        self._clock, seed = counters.clock, counters.seed
         counts = stored.counts if stored else Counts()
-        self._tally = Tally(counts, config.stop.episode_return, partial(self.stop, "episode_return"))
-        self.crew = Crew(config, launchers, device, seed, self._tally, hooks, self._emit)
-        self.crew.curriculum.restore(stored.env_values if stored else {})
+        self._stats = EpisodeStats(counts, config.stop.episode_return, partial(self.stop, "episode_return"))
+        self.runner_group = RunnerGroup(config, launchers, device, seed, self._stats, hooks, self._emit)
+        self.runner_group.curriculum.restore(stored.env_values if stored else {})
         self._recordings = Recordings(folder.path / "training.episodes", config.env)
-        self.keeper = Keeper(
+        self.checkpointer = Checkpointer(
             folder.path, config.checkpoint, self._capture, self._make_room, hooks, self._emit
         )
         evaluator = Evaluator(config, launchers.evaluation, device, seed, hooks, self._emit)
-        self._reviews = Reviews(
+        self._reviews = EvaluationScheduler(
             config, evaluator, self._emit, self._save_best, partial(self.stop, "eval_return")
         )
         self._reviews.best = history.best
@@ -91,8 +89,8 @@ class Training:
 
     @property
     def policy(self) -> Policy | Team:
-        if self._policy is None or self._policy.version != self.state.lineup.version:
-            self._policy = for_users(self.state.lineup, multi_agent=self._spec.agents is not None)
+        if self._policy is None or self._policy.version != self.state.policies.version:
+            self._policy = for_users(self.state.policies, multi_agent=self._spec.agents is not None)
         return self._policy
 
     async def run(self, on_ready: Callable[[], None]) -> None:
@@ -104,7 +102,7 @@ class Training:
                 background.start_soon(trim_heap_regularly)
                 with self._learning:
                     async with anyio.create_task_group() as group:
-                        group.start_soon(self.crew.run)
+                        group.start_soon(self.runner_group.run)
                         await self._train(group, background, on_ready)
                 if self.stop_reason == "seconds":
                     self._check_for_progress()
@@ -112,9 +110,9 @@ class Training:
                 if self.stop_reason != "eval_return" and self.config.evaluation.interval_steps != 0:
                     await self._reviews.conclude(self.state)
                 background.cancel_scope.cancel()
-        if self.keeper.problem is not None:
+        if self.checkpointer.problem is not None:
             raise AsyncRLError(
-                f"the run's end is not saved, only its earlier checkpoints: {self.keeper.problem}"
+                f"the run's end is not saved, only its earlier checkpoints: {self.checkpointer.problem}"
             )
 
     def stop(self, reason: StopReason) -> None:
@@ -124,8 +122,8 @@ class Training:
             self._clock.set(False)
             if self._gauge is not None:
                 self._gauge.status(stopped=True)  # which passes on the episodes that wait for a broken env
-            self._tally.freeze()
-            self.crew.pacer.finish()
+            self._stats.freeze()
+            self.runner_group.rate_limiter.finish()
             if self._gauge is not None:
                 self._emit(self._gauge.progress(final=True))
         self._learning.cancel()
@@ -133,13 +131,13 @@ class Training:
             self._whole_run.cancel()
 
     async def pause(self) -> None:
-        self.crew.gate.hold("pause")
+        self.runner_group.gate.hold("pause")
         async with self._updating:
-            self._clock.set(self.stop_reason is None and not self.crew.paused)
-        await self.crew.come_to_rest()
+            self._clock.set(self.stop_reason is None and not self.runner_group.paused)
+        await self.runner_group.come_to_rest()
 
     def resume(self) -> None:
-        self.crew.gate.release("pause")
+        self.runner_group.gate.release("pause")
         self._clock.set(self.stop_reason is None)
 
     async def evaluate(self) -> EvaluationResult | None:
@@ -152,25 +150,25 @@ class Training:
         return Summary(
             stop_reason=self.stop_reason,
             env_steps=self._env_steps,
-            updates=self.state.updates if self._learner else self._odometer.earlier_updates,
-            seconds=self._odometer.seconds,
-            episode_return=self._tally.counts.episode_return,
+            updates=self.state.updates if self._learner else self._counters.earlier_updates,
+            seconds=self._counters.seconds,
+            episode_return=self._stats.counts.episode_return,
             eval_return=evaluation.return_mean if evaluation else None,
             eval_crash_rate=evaluation.crash_rate if evaluation else None,
-            fault_rate=self._tally.counts.fault_rate,
-            env_restarts=self._tally.counts.env_restarts,
+            fault_rate=self._stats.counts.fault_rate,
+            env_restarts=self._stats.counts.env_restarts,
             run_dir=str(self._folder.path),
         )
 
     async def _train(self, group: TaskGroup, background: TaskGroup, on_ready: Callable[[], None]) -> None:
-        spec, atari = await self.crew.spec.get(), self._launchers.training.source.is_atari
+        spec, atari = await self.runner_group.spec.get(), self._launchers.training.source.is_atari
         start = await run_in_thread(
-            partial(prepare_start, self.config, spec, self.crew.traits, self._history, atari=atari)
+            partial(plan_run, self.config, spec, self.runner_group.traits, self._history, atari=atari)
         )
         self.config, self._reviews.evaluator.opponents = start.config, start.opponents
         async with open_learner(self.config, start.state, self._device, self._emit_from_thread) as learner:
             if start.trains:
-                await self.keeper.attend(learner, self.config, same_env=not start.changes.of_env)
+                await self.checkpointer.attend(learner, self.config, same_env=not start.changes.of_env)
             await run_in_thread(partial(self._folder.begin, start.record, trains=start.trains))
             retired = await self._take_up_task(start)
             gauge = self._begin(learner, start, background)
@@ -178,7 +176,7 @@ class Training:
                 self._emit(
                     Note(message=f"the task has changed, so the best policy so far is kept as {retired}")
                 )
-            group.start_soon(self.keeper.save_regularly)
+            group.start_soon(self.checkpointer.save_regularly)
             group.start_soon(self._watch_clock)
             on_ready()
             with self._recordings:
@@ -186,9 +184,9 @@ class Training:
                     await self._learn(learner, gauge, start.batches, background)
                 finally:
                     with anyio.CancelScope(shield=True):
-                        await self.keeper.close()
+                        await self.checkpointer.close()
 
-    async def _take_up_task(self, start: Start) -> Path | None:
+    async def _take_up_task(self, start: RunPlan) -> Path | None:
         """Returns of another task must not be compared with this one's. Return where its best policy went."""
         is_new = start.changes.of_task
         if not start.trains:
@@ -197,40 +195,44 @@ class Training:
         self._record = start.record
         if not is_new:
             return None
-        self._tally.forget_returns()
+        self._stats.forget_returns()
         self._reviews.best = None
         return await run_in_thread(Checkpoints(self._folder.path).retire_best)
 
-    def _begin(self, learner: Learner, start: Start, background: TaskGroup) -> Gauge:
+    def _begin(self, learner: Learner, start: RunPlan, background: TaskGroup) -> ProgressReporter:
         meter, path = UsageMeter(self._device), self._folder.path
-        gauge = Gauge(self.crew, learner, self._reviews.evaluator, self._tally, self._odometer, meter)
+        gauge = ProgressReporter(
+            self.runner_group, learner, self._reviews.evaluator, self._stats, self._counters, meter
+        )
         self._learner, self._gauge = learner, gauge
         self._clock.set(True)
-        self.crew.start(
-            learner.state.lineup, self.config.algorithm.steps_in_batch, start.batches, start.step_bytes
+        self.runner_group.start(
+            learner.state.policies, self.config.algorithm.steps_in_batch, start.batches, start.step_bytes
         )
         mode = self._launchers.training.mode
         self._emit(gauge.start(self.config, device=str(self._device), env_mode=mode, run_dir=str(path)))
         for remark in start.remarks():
             self._emit(remark)
-        desk = Desk(path, meter)
+        desk = ControlServer(path, meter)
         background.start_soon(
             desk.serve, lambda: gauge.status(stopped=self.stop_reason is not None), self._obey
         )
         return gauge
 
-    async def _learn(self, learner: Learner, gauge: Gauge, total: int | None, background: TaskGroup) -> None:
-        schedule = Schedule(self.config.evaluation.interval_steps, self._odometer.earlier_steps)
+    async def _learn(
+        self, learner: Learner, gauge: ProgressReporter, total: int | None, background: TaskGroup
+    ) -> None:
+        schedule = EvaluationTimer(self.config.evaluation.interval_steps, self._counters.earlier_steps)
         announced = False
         for turn in itertools.count(1) if total is None else range(1, total + 1):
-            batch = await learner.next_batch(self.crew.queue)
+            batch = await learner.next_batch(self.runner_group.queue)
             if self.config.record:
                 await self._write_episodes(learner, batch)
-            await self.crew.gate.wait()
+            await self.runner_group.gate.wait()
             async with self._updating:
                 await learner.update(batch)
-                self.crew.lineup.publish(learner.state.lineup)
-                self.crew.pacer.advance()
+                self.runner_group.policies.publish(learner.state.policies)
+                self.runner_group.rate_limiter.advance()
             await self._hooks.fire("on_update_end", gauge.update())
             if turn == total or not gauge.has_updated:
                 continue
@@ -241,7 +243,7 @@ class Training:
                 self._start_review(schedule, background)
         self.stop("env_steps")
 
-    async def _write_episodes(self, learner: Learner, batch: list[Delivery]) -> None:
+    async def _write_episodes(self, learner: Learner, batch: list[EncodedRollout]) -> None:
         try:
             await learner.thread.run(self._recordings.write, batch)
         except OSError as error:  # it costs the rest of the recording, not the run
@@ -260,25 +262,25 @@ class Training:
         size = _ROOM_FOR_LOGS_BYTES + (self.config.checkpoint.keep + 2) * self.state.nbytes
         return await self._learner.thread.run(self._recordings.give_way, size)
 
-    def _start_review(self, schedule: Schedule, background: TaskGroup) -> None:
+    def _start_review(self, schedule: EvaluationTimer, background: TaskGroup) -> None:
         def on_done() -> None:
-            schedule.end(self.crew.pacer.env_steps, self._clock.seconds)
-            self.crew.gate.release("evaluation")
+            schedule.end(self.runner_group.rate_limiter.env_steps, self._clock.seconds)
+            self.runner_group.gate.release("evaluation")
 
         if not self.config.evaluation.parallel:
-            self.crew.gate.hold("evaluation")
-        schedule.begin(self.crew.pacer.env_steps, self._clock.seconds)
+            self.runner_group.gate.hold("evaluation")
+        schedule.begin(self.runner_group.rate_limiter.env_steps, self._clock.seconds)
         self._reviews.start(background, self.state, on_done)
 
     def _check_for_progress(self) -> None:
         """The time may have run out before the envs could be given up on."""
-        failed_steps = self._tally.lost_in_launch * (self.config.faults.interrupted_episodes == "terminate")
-        if self.crew.pacer.env_steps <= failed_steps:
+        failed_steps = self._stats.lost_in_launch * (self.config.faults.interrupted_episodes == "terminate")
+        if self.runner_group.rate_limiter.env_steps <= failed_steps:
             reason = f"no env completed a step within stop.seconds = {self.config.stop.seconds:g}"
             raise (
-                EnvError(reason) if self._tally.last_fault is None else fatal(reason, self._tally.last_fault)
+                EnvError(reason) if self._stats.last_fault is None else fatal(reason, self._stats.last_fault)
             )
-        if self.state.updates == self._odometer.earlier_updates:
+        if self.state.updates == self._counters.earlier_updates:
             self._emit(
                 RunWarning(message="nothing was trained: stop.seconds ran out before the first update")
             )
@@ -290,7 +292,7 @@ class Training:
             case "resume":
                 self.resume()
             case "checkpoint":
-                await self.keeper.try_to_save()
+                await self.checkpointer.try_to_save()
             case "stop":
                 self.stop("stopped")
 
@@ -303,41 +305,41 @@ class Training:
     async def _report_regularly(self) -> None:
         while True:
             await anyio.sleep(_REPORT_S)
-            self._hub.flush()
+            self._bus.flush()
             if self._gauge is not None and self._gauge.has_updated and self.stop_reason is None:
                 self._emit(self._gauge.progress())
 
     @property
     def _spec(self) -> EnvSpec:
-        assert self.crew.spec.value is not None
-        return self.crew.spec.value
+        assert self.runner_group.spec.value is not None
+        return self.runner_group.spec.value
 
     @property
     def _env_steps(self) -> int:
-        return self._odometer.env_steps(self.crew.pacer.env_steps)
+        return self._counters.env_steps(self.runner_group.rate_limiter.env_steps)
 
-    def _capture(self) -> Stored:
+    def _capture(self) -> StoredRun:
         return store(
             self.config,
             self._spec,
             self.state,
             reported_steps=self._env_steps if self.stop_reason else 0,
-            seconds=self._odometer.seconds,
-            resumes=self._odometer.resumes,
-            counts=replace(self._tally.counts),
+            seconds=self._counters.seconds,
+            resumes=self._counters.resumes,
+            counts=replace(self._stats.counts),
             settings=self._record,
-            env_values=self.crew.curriculum.plain_values(),
+            env_values=self.runner_group.curriculum.plain_values(),
         )
 
-    async def _save_best(self, state: LearnerState, standing: Standing) -> None:
-        policies = replace(state, algorithms={})
-        await self.keeper.save_best(
-            store(self.config, self._spec, policies, eval_return=standing.mean, standing=standing)
+    async def _save_best(self, state: LearnerState, standing: EvaluationRank) -> None:
+        state = replace(state, algorithms={})
+        await self.checkpointer.save_best(
+            store(self.config, self._spec, state, eval_return=standing.mean, standing=standing)
         )
 
     def _emit(self, event: Event) -> None:
-        self._tally.count(event)
-        self._hub.emit(event)
+        self._stats.count(event)
+        self._bus.emit(event)
 
     def _emit_from_thread(self, event: Event) -> None:
         self._loop.call_soon_threadsafe(self._emit, event)

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 import asyncrl
 from asyncrl.envs.spaces import describe
-from asyncrl.learner.pupil import Pupil
-from asyncrl.policies.weights import Design
+from asyncrl.learner import PolicyLearner
+from asyncrl.policies.weights import PolicySpec
 from tests.episodes.test_codec import make_chunks
 
 NUMBER = spaces.Box(-9, 9, (1,), np.float32)
@@ -24,13 +24,13 @@ def learner_for(name, actions=CHOICE, *, observations=NUMBER, device="cpu", mode
         model={"hidden": [], "normalize_observations": False, **(model or {})},
     )
     config = replace(config, algorithm=config.algorithm.resolved(images=False, atari=False))
-    policy = asyncrl.Policy(describe(observations, actions), Design.of(config), 0)
+    policy = asyncrl.Policy(describe(observations, actions), PolicySpec.of(config), 0)
 
     def emit(event):
         if event.type == "warning":
             pytest.fail(event.message)
 
-    return Pupil(asyncrl.Setup(config, policy, torch.device(device), 0, 0, emit))
+    return PolicyLearner(asyncrl.Setup(config, policy, torch.device(device), 0, 0, emit))
 
 
 @torch.no_grad()

@@ -1,10 +1,10 @@
 import pytest
 import torch
+from asyncrl.algorithms.schedules import annealed, value_at
 from hypothesis import given
 from hypothesis import strategies as st
 
 from asyncrl.algorithms.estimators import discounted_sums, gae, vtrace
-from asyncrl.algorithms.schedules import annealed, value_at
 
 
 def test_gae_matches_hand_computed_values():

@@ -5,7 +5,7 @@ import torch
 import asyncrl
 from asyncrl import End
 from asyncrl.algorithms.batch import Batch
-from asyncrl.policies.to_learner import ToLearner
+from asyncrl.policies.builtin_connectors import ToLearner
 from tests import toys
 from tests.algorithms.parts import learner_for
 from tests.conftest import small

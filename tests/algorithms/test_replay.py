@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map
 
 import asyncrl
 from asyncrl.envs.spaces import describe
-from asyncrl.policies.weights import Design
+from asyncrl.policies.weights import PolicySpec
 from asyncrl.runs.checkpoints.files import Checkpoints
 from asyncrl.runs.checkpoints.replay import ReplayFile
 from tests import toys
@@ -102,7 +102,7 @@ def test_sac_learns():
 
 def test_squashed_log_probabilities_agree_with_torchs():
     policy = asyncrl.Policy(
-        describe(spaces.Box(0, 1, (1,)), spaces.Box(-1, 1, (3,))), Design(head="squashed"), 0
+        describe(spaces.Box(0, 1, (1,)), spaces.Box(-1, 1, (3,))), PolicySpec(head="squashed"), 0
     )
     outputs, noise = torch.linspace(-1, 1, 24).reshape(4, 6), torch.linspace(-2, 1, 12).reshape(4, 3)
     samples, log_probs = policy.distribution.rsample(outputs, noise)

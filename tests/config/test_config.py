@@ -6,7 +6,7 @@ import pytest
 from asyncrl import DQN, PPO, Config, ConfigError, load_config
 from asyncrl.cli.flags import config_from
 from asyncrl.config import dump_config
-from asyncrl.config.reference import reference
+from asyncrl.config.help import reference
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import asyncrl
-from asyncrl.envs import members
+from asyncrl.envs import env_state
 from asyncrl.envs.hosts.logs import LOG_LIMIT_BYTES
 from tests import toys
 from tests.conftest import FOREVER, is_running, logged, next_event, small, until
@@ -153,7 +153,7 @@ async def test_a_bug_fails_fast_with_its_traceback(phase, ledger):
 
 @pytest.mark.parametrize(("slot", "phase"), [(0, "create"), (0, "step"), (2, "reset")])
 async def test_a_slot_that_always_fails_is_retired(slot, phase, monkeypatch):
-    monkeypatch.setattr(members, "_ATTEMPTS_BEFORE_RETIRING", 5)
+    monkeypatch.setattr(env_state, "_ATTEMPTS_BEFORE_RETIRING", 5)
     config = small(toys.faulty, env_config={"faults": [{"phase": phase, "slots": [slot]}]}, stop=FOREVER)
     async with asyncrl.open_trainer(config) as trainer:
         retired = await next_event(trainer, "env_retired")

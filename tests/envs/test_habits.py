@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import asyncrl
-from asyncrl.policies.exporting import export_policy
+from asyncrl.policies.export import export_policy
 from tests import games, quirks, toys
 from tests.conftest import FOREVER, cli, learned, logged, small, until
 

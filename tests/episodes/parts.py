@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from asyncrl import End, Episode
 from asyncrl.episodes.chunks import concatenate
-from asyncrl.episodes.intake import to_chunks
+from asyncrl.episodes.schema import to_chunks
 
 
 def counting(first, last, **fields):

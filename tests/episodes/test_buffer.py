@@ -12,7 +12,7 @@ from msgspec.structs import asdict, replace
 from asyncrl import ConfigError, End, Episode
 from asyncrl.episodes import codec
 from asyncrl.episodes.buffer import EpisodesBuffer
-from asyncrl.episodes.buffer.memory import free_bytes
+from asyncrl.machine import free_bytes
 from tests.conftest import python
 from tests.episodes.parts import as_chunks, counting, interleaved_parts, part
 

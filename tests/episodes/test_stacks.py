@@ -8,10 +8,9 @@ from msgspec.structs import replace
 
 from asyncrl import Episode
 from asyncrl.episodes.buffer import EpisodesBuffer
-from asyncrl.episodes.buffer.memory import Allocator
 from asyncrl.episodes.buffer.ring import Layout, Ring
-from asyncrl.episodes.buffer.stacks import find_stack_axes
-from asyncrl.episodes.intake import Schema
+from asyncrl.episodes.buffer.stores import Allocator, find_stack_axes
+from asyncrl.episodes.schema import Schema
 from tests.episodes.parts import as_chunks, interleaved_parts, part
 
 FRAMES = np.random.default_rng(0).integers(256, size=(997, 32, 32), dtype=np.uint8)

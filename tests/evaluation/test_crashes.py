@@ -4,7 +4,7 @@ import pytest
 
 import asyncrl
 from asyncrl.envs.spaces import describe
-from asyncrl.policies.weights import Design
+from asyncrl.policies.weights import PolicySpec
 from tests import quirks
 from tests.conftest import FOREVER, logged, next_event, small
 
@@ -14,7 +14,7 @@ INLINE = {"env_mode": "inline"}
 
 
 def always(action):
-    policy = asyncrl.Policy(describe(quirks.Cue.observation_space, quirks.Cue.action_space), Design(), 0)
+    policy = asyncrl.Policy(describe(quirks.Cue.observation_space, quirks.Cue.action_space), PolicySpec(), 0)
     [bias] = [parameter for parameter in policy.network.parameters() if parameter.shape == (2,)]
     bias[action] = 100
     return policy

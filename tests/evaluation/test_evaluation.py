@@ -3,8 +3,8 @@ import torch
 
 import asyncrl
 from asyncrl.envs.spaces import describe
-from asyncrl.evaluation.schedule import Schedule
-from asyncrl.policies.weights import Design
+from asyncrl.policies.weights import PolicySpec
+from asyncrl.runs.evaluations import EvaluationTimer
 from tests import toys
 from tests.conftest import FOREVER, logged, next_event, small, until
 
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.anyio
 
 async def evaluate(env, like=None, **settings):
     like = like or env
-    policy = asyncrl.Policy(describe(like.observation_space, like.action_space), Design(), 0)
+    policy = asyncrl.Policy(describe(like.observation_space, like.action_space), PolicySpec(), 0)
     return await asyncrl.evaluate(small(env, **settings), policy)
 
 
@@ -146,7 +146,7 @@ async def test_evaluating_on_request_during_and_after_the_run():
 
 def scheduled(speed_meanwhile, length_s, until_s):
     """When the evaluations begin, for a training of 1,000 steps a second."""
-    schedule, steps, seconds, starts = Schedule(None, 0), 0, 0.0, []
+    schedule, steps, seconds, starts = EvaluationTimer(None, 0), 0, 0.0, []
     while seconds < until_s:
         steps, seconds = steps + 100, seconds + 0.1
         if schedule.due(steps, seconds):
@@ -164,7 +164,9 @@ def test_by_default_evaluation_costs_training_a_twentieth_of_its_time(speed_mean
 
 
 async def test_it_is_greedy_by_default_and_leaves_the_normaliser_alone(ledger):
-    policy = asyncrl.Policy(describe(toys.Ledger.observation_space, toys.Ledger.action_space), Design(), 0)
+    policy = asyncrl.Policy(
+        describe(toys.Ledger.observation_space, toys.Ledger.action_space), PolicySpec(), 0
+    )
     for greedy in (True, False):
         await asyncrl.evaluate(
             small(toys.Ledger, env_config={"ledger": ledger}, evaluation={} if greedy else {"greedy": False}),

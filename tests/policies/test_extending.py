@@ -8,9 +8,9 @@ from torch import nn
 
 import asyncrl
 from asyncrl.envs.spaces import describe
-from asyncrl.policies.exporting import export_policy
-from asyncrl.policies.memory import CONTINUES, STATE
-from asyncrl.policies.weights import Design
+from asyncrl.policies.export import export_policy
+from asyncrl.policies.lstm import CONTINUES, STATE
+from asyncrl.policies.weights import PolicySpec
 from tests import toys
 from tests.conftest import small
 
@@ -204,7 +204,7 @@ def test_own_modules_learn_and_load_only_when_allowed(algorithm, model):
 def test_a_module_that_does_not_fit_is_refused(model, words):
     with pytest.raises(asyncrl.ConfigError, match=words):
         asyncrl.Policy(
-            describe(spaces.Box(0, 1, (1,)), spaces.Discrete(2)), Design(asyncrl.Model(**model)), 0
+            describe(spaces.Box(0, 1, (1,)), spaces.Discrete(2)), PolicySpec(asyncrl.Model(**model)), 0
         )
 
 

@@ -6,10 +6,10 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 import asyncrl
 from asyncrl.compute.tensors import to_tensors
-from asyncrl.envs.checks import flat_mask
 from asyncrl.envs.spaces import describe
+from asyncrl.envs.validation import flat_mask
 from asyncrl.policies.encoders import Cnn
-from asyncrl.policies.weights import Design
+from asyncrl.policies.weights import PolicySpec
 from tests import toys
 from tests.conftest import logged, small
 from tests.episodes.test_codec import make_chunks
@@ -46,7 +46,7 @@ ACTIONS = [
 
 
 def policy_for(observation_space, action_space):
-    return asyncrl.Policy(describe(observation_space, action_space), Design(), 0)
+    return asyncrl.Policy(describe(observation_space, action_space), PolicySpec(), 0)
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,8 @@ from tensorboardX.proto.event_pb2 import Event as Record
 
 import asyncrl
 from asyncrl.events import EnvFault, RunWarning
+from asyncrl.runs.event_bus import EventBus, EventCoalescer
 from asyncrl.runs.folder import RunFolder
-from asyncrl.runs.hub import EventHub
-from asyncrl.runs.repeats import Repeats
 from tests import toys
 from tests.conftest import logged, small
 
@@ -51,7 +50,7 @@ def test_the_users_own_config_is_not_overwritten():
 
 
 def test_repeats_of_one_fault_share_a_line():
-    repeats = Repeats()
+    repeats = EventCoalescer()
     for event in (fault(0), fault(1), fault(0), fault(0, "other")):
         repeats.add(event)
     assert [(event.env_index, event.count) for event in repeats.release()] == [(0, 2), (1, 1), (0, 1)]
@@ -59,7 +58,7 @@ def test_repeats_of_one_fault_share_a_line():
 
 
 def test_a_flood_from_many_slots_takes_few_lines_and_loses_no_count():
-    repeats, lines = Repeats(), []
+    repeats, lines = EventCoalescer(), []
     for _ in range(20):
         for slot in range(500):
             repeats.add(fault(slot))
@@ -70,11 +69,11 @@ def test_a_flood_from_many_slots_takes_few_lines_and_loses_no_count():
 
 @pytest.mark.anyio
 async def test_a_stalled_subscriber_is_told_what_it_missed():
-    hub = EventHub()
+    bus = EventBus()
     for number in range(5000):
-        hub.emit(RunWarning(message=str(number)))
-    hub.close()
-    [(missed, *kept)] = [batch async for batch in hub.batches()]
+        bus.emit(RunWarning(message=str(number)))
+    bus.close()
+    [(missed, *kept)] = [batch async for batch in bus.batches()]
     assert (missed.type, missed.count + len(kept), kept[-1].message) == ("missed", 5000, "4999")
 
 

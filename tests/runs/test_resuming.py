@@ -11,8 +11,8 @@ import torch
 
 import asyncrl
 from asyncrl.actors.thread import WorkerThread
-from asyncrl.learner.learner import Learner
-from asyncrl.runners.collector import Harvest
+from asyncrl.learner import Learner
+from asyncrl.runners.collector import Rollout
 from asyncrl.runs.checkpoints.files import Checkpoints
 from asyncrl.runs.checkpoints.saving import learner_state_from
 from tests import toys
@@ -49,7 +49,7 @@ async def test_a_run_continues_with_another_env_count_and_new_seeds(ledger):
 async def test_steps_that_were_not_trained_on_do_not_use_up_the_budget():
     config = small(toys.Constant, runners=INLINE, algorithm={"epochs": 300}, stop={"env_steps": 128})
     async with asyncrl.open_trainer(config) as trainer:
-        await until(lambda: trainer._training.crew.pacer.env_steps == 128)
+        await until(lambda: trainer._training.runner_group.rate_limiter.env_steps == 128)
     summary = await asyncrl.train(small(toys.Constant, runners=INLINE, stop={"env_steps": 128}))
     assert (summary.env_steps, summary.updates) == (128, 2)
 
@@ -83,9 +83,9 @@ async def test_after_a_resume_the_same_batch_gives_the_same_update(batches):
     with WorkerThread("test") as thread:
         arguments = config, learner_state_from(stored, config), torch.device("cpu"), thread, None, pytest.fail
         learner = await thread.run(Learner, *arguments)
-        await learner.update([Harvest(64, [("policy", stored.spec, third_batch)], []).encoded()])
+        await learner.update([Rollout(64, [("policy", stored.spec, third_batch)], []).encoded()])
     expected = asyncrl.load_policy("whole").snapshot().state
-    torch.testing.assert_close(learner.state.lineup.weights["policy"].state, expected, rtol=0, atol=0)
+    torch.testing.assert_close(learner.state.policies.weights["policy"].state, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import asyncrl
-from asyncrl.envs.source import EnvSource
+from asyncrl.envs.factory import EnvFactory
 from tests.conftest import cli, logged, python
 
 V1 = Path(__file__).parent / "v1"
@@ -57,7 +57,7 @@ SCALES = json.loads((V1 / "scales/expected.json").read_text())
 
 
 def outputs_and_actions(policy, config):
-    env = EnvSource(config.env, config.env_config).build({}, remote=False)
+    env = EnvFactory(config.env, config.env_config).build({}, remote=False)
     seen = [env.reset(seed=seed)[0] for seed in range(4)]
     columns = {"observation": torch.from_numpy(np.stack(seen))}
     outputs = policy.network(columns | policy.from_env(columns))

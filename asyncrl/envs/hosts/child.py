@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from asyncrl.envs.board import SharedMemory
-from asyncrl.envs.hosts import lineage
+from asyncrl.envs.async_env import run_at_once
+from asyncrl.envs.factory import EnvFactory
+from asyncrl.envs.hosts import orphans
+from asyncrl.envs.hosts.interference import try_together
+from asyncrl.envs.hosts.messages import Inbox, Quit, Report, Request, Started, send
+from asyncrl.envs.hosts.process_state import Generator, seed_generators
 from asyncrl.envs.hosts.spawn import STACK_SIGNAL, Spawn
-from asyncrl.envs.interference import try_together
-from asyncrl.envs.messages import Inbox, Quit, Report, Request, Started, send
-from asyncrl.envs.process_state import Generator, seed_generators
-from asyncrl.envs.protocol import run_at_once
-from asyncrl.envs.source import EnvSource
-from asyncrl.envs.worker import Interrupted, Site, Worker
+from asyncrl.envs.hosts.worker import HostSettings, Interrupted, Worker
+from asyncrl.envs.shared_memory import SharedMemory
 from asyncrl.seeding import Stream, derive_seed
 
 
@@ -24,13 +24,13 @@ def serve(
     spawn: Spawn,
     connection: socket.socket,
     memory: list[int],
-    load: Callable[[], EnvSource],
+    load: Callable[[], EnvFactory],
     generators: list[Generator],
 ) -> None:
     """Serve requests until told to quit, or the trainer goes, or SIGTERM comes. Then close the envs."""
     os.setsid()
-    lineage.die_with_parent()
-    lineage.adopt_orphans()
+    orphans.die_with_parent()
+    orphans.adopt_orphans()
     _redirect_output(spawn)
     pid = os.getpid()
 
@@ -51,9 +51,9 @@ def serve(
         if serving:
             raise Interrupted
 
-    site = Site(build, try_together, generators, owns_process=True, awaits=False)
+    site = HostSettings(build, try_together, generators, owns_process=True, awaits=False)
     worker = Worker(site, SharedMemory(spawn.num_envs, memory), report)
-    serving, reaper = True, lineage.Reaper()
+    serving, reaper = True, orphans.Reaper()
     try:
         signal.signal(signal.SIGTERM, interrupt)
         report(Started(pid))

@@ -1,22 +1,49 @@
-"""One host over all of its lives: its queue of requests, and its deadlines."""
+"""One host over all of its restarts: its queue of requests, and the deadlines that detect a hang."""
 
 import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import Protocol
 
 from msgspec import Struct
 
 from asyncrl.config import Faults
-from asyncrl.envs.board import PHASES, Heartbeat
-from asyncrl.envs.hosts.connection import Connection, OnReport
 from asyncrl.envs.hosts.logs import HostLog
-from asyncrl.envs.messages import Ask, Close, Create, Done, Exited, Quit, Report, Request, Tick
+from asyncrl.envs.hosts.messages import Ask, Close, Create, Done, Exited, Quit, Report, Request, Tick
+from asyncrl.envs.shared_memory import PHASES, Heartbeat
 from asyncrl.episodes.chunks import Array
 from asyncrl.events import FaultPhase
 
+OnReport = Callable[[Report], None]
 _IMPORT_S = 120.0
 """The least time allowed before a host starts: importing is no env call, so no env's deadline fits it."""
+
+
+class Connection(Protocol):
+    """One life of a host. Its reports go to a callback, on the loop, and the last is `Exited`."""
+
+    writes_log: bool
+
+    @property
+    def started(self) -> bool:
+        """Whether it is far enough along to run env code."""
+
+    @property
+    def has_children(self) -> bool:
+        """Whether its envs have started processes."""
+
+    def send(self, request: Request) -> None:
+        """Hand over one request. The one before must be `Done`."""
+
+    def interrupt(self) -> None:
+        """Break off the env call in progress, close the envs and exit."""
+
+    def abort(self) -> None:
+        """Note where the host is stuck, and end it by force."""
+
+    def abandon(self) -> None:
+        """Stop listening. The host is left to close its envs and exit by itself."""
 
 
 class Call(Struct):

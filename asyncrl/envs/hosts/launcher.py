@@ -8,28 +8,28 @@ from pathlib import Path
 import anyio
 
 from asyncrl.actors.thread import run_in_thread
-from asyncrl.envs.board import SharedMemory
-from asyncrl.envs.hosts.connection import Connection, OnReport
+from asyncrl.envs.factory import EnvFactory
+from asyncrl.envs.hosts.host import Connection, OnReport
+from asyncrl.envs.hosts.interference import try_together
 from asyncrl.envs.hosts.logs import HostLog
-from asyncrl.envs.hosts.process import ProcessConnection, Template
-from asyncrl.envs.hosts.shipping import pack
+from asyncrl.envs.hosts.messages import Sharing
+from asyncrl.envs.hosts.pickling import pack
+from asyncrl.envs.hosts.process import ForkServer, ProcessConnection
+from asyncrl.envs.hosts.process_state import GLOBAL_GENERATORS
 from asyncrl.envs.hosts.task import TaskConnection
-from asyncrl.envs.interference import try_together
-from asyncrl.envs.messages import Sharing
-from asyncrl.envs.process_state import GLOBAL_GENERATORS
-from asyncrl.envs.source import EnvSource
-from asyncrl.envs.worker import Site
+from asyncrl.envs.hosts.worker import HostSettings
+from asyncrl.envs.shared_memory import SharedMemory
 from asyncrl.errors import ConfigError
 
 
 class Launcher:
     """Settles `env_mode` and owns the template. Building one starts nothing."""
 
-    def __init__(self, source: EnvSource, env_mode: str) -> None:
+    def __init__(self, source: EnvFactory, env_mode: str) -> None:
         self.source = source
         self._requested = self.mode = env_mode
         self._package: bytes | None = None
-        self._template: Template | None = None
+        self._template: ForkServer | None = None
         self.logs, self._folder = Path(), Path.cwd()
         self.sharing = Sharing("independent") if source.is_atari else None
         """Known once two instances have been tried together. ALE's threads would not survive that."""
@@ -63,7 +63,9 @@ class Launcher:
         if self.mode == "process":
             return ProcessConnection(self._live_template(), memory, log, report)
         build = partial(self.source.build, remote=False)
-        site = Site(build, try_together, GLOBAL_GENERATORS, owns_process=False, awaits=self.mode == "task")
+        site = HostSettings(
+            build, try_together, GLOBAL_GENERATORS, owns_process=False, awaits=self.mode == "task"
+        )
         return TaskConnection(site, memory, report)
 
     def correct_mode(self, *, is_async: bool) -> None:
@@ -75,11 +77,11 @@ class Launcher:
             )
         self.mode = "task" if is_async else "process"
 
-    def _live_template(self) -> Template:
+    def _live_template(self) -> ForkServer:
         if self._template is None or not self._template.alive:
             if self._template is not None:
                 self._template.close()
             self._package = self._package or pack(self.source)
             self.logs.mkdir(parents=True, exist_ok=True)
-            self._template = Template(self._package, HostLog(self.logs, "import"), self._folder)
+            self._template = ForkServer(self._package, HostLog(self.logs, "import"), self._folder)
         return self._template

@@ -14,11 +14,11 @@ from typing import ClassVar
 import msgspec
 import psutil
 
-from asyncrl.envs.board import SharedMemory
-from asyncrl.envs.hosts.connection import OnReport
+from asyncrl.envs.hosts.host import OnReport
 from asyncrl.envs.hosts.logs import HostLog
+from asyncrl.envs.hosts.messages import Exited, Inbox, Report, Request, Started, framed
 from asyncrl.envs.hosts.spawn import STACK_SIGNAL, Spawn
-from asyncrl.envs.messages import Exited, Inbox, Report, Request, Started, framed
+from asyncrl.envs.shared_memory import SharedMemory
 
 _STACK_DUMP_S = 0.05
 _TEMPLATE_EXIT_S = 4.0
@@ -27,10 +27,10 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 # Otherwise `torch.cuda.is_available()` on the env's import would leave CUDA unusable in every fork.
 _FORK_SAFE_CUDA = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 # Not `-m`, and not multiprocessing: the user's script is never run again, so it needs no main guard.
-_START = "import sys; sys.path[:] = sys.argv[3:]; from asyncrl.envs.hosts.template import main; main()"
+_START = "import sys; sys.path[:] = sys.argv[3:]; from asyncrl.envs.hosts.fork_server import main; main()"
 
 
-class Template:
+class ForkServer:
     """A process that has imported the env, and forks hosts on request, in milliseconds.
 
     Once its socket closes, however that comes about, it ends every host and all that they started.
@@ -94,7 +94,7 @@ class Template:
 class ProcessConnection:
     writes_log = True
 
-    def __init__(self, template: Template, memory: SharedMemory, log: HostLog, report: OnReport) -> None:
+    def __init__(self, template: ForkServer, memory: SharedMemory, log: HostLog, report: OnReport) -> None:
         self._template, self._log, self._report = template, log, report
         self._socket = template.spawn(memory, log)
         self._inbox: Inbox[Report] = Inbox(Report)

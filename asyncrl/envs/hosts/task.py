@@ -8,11 +8,11 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-from asyncrl.envs.board import SharedMemory
-from asyncrl.envs.hosts.connection import OnReport
-from asyncrl.envs.messages import Exited, Quit, Request
-from asyncrl.envs.protocol import ResumedWithin
-from asyncrl.envs.worker import Site, Worker
+from asyncrl.envs.async_env import ResumedWithin
+from asyncrl.envs.hosts.host import OnReport
+from asyncrl.envs.hosts.messages import Exited, Quit, Request
+from asyncrl.envs.hosts.worker import HostSettings, Worker
+from asyncrl.envs.shared_memory import SharedMemory
 
 _PATIENCE_S = 0.3
 
@@ -40,7 +40,7 @@ class TaskConnection:
     started = True
     has_children = writes_log = False
 
-    def __init__(self, site: Site, memory: SharedMemory, report: OnReport) -> None:
+    def __init__(self, site: HostSettings, memory: SharedMemory, report: OnReport) -> None:
         self._worker, self._report = Worker(site, memory, report), report
         self._loop = asyncio.get_running_loop()
         self._next: asyncio.Future[Request] = self._loop.create_future()

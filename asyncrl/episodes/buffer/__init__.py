@@ -1,6 +1,5 @@
 """A replay buffer of episodes, in NumPy alone."""
 
-from asyncrl.episodes.buffer.buffer import EpisodesBuffer
-from asyncrl.episodes.buffer.samples import Sequences, Transitions
+from asyncrl.episodes.buffer.buffer import EpisodesBuffer, Sequences, Transitions
 
 __all__ = ["EpisodesBuffer", "Sequences", "Transitions"]

@@ -5,8 +5,8 @@ from typing import BinaryIO
 import numpy as np
 from msgspec import Struct
 
-from asyncrl.episodes.buffer.blocks import SKIP, read_rows, write_rows
 from asyncrl.episodes.buffer.ring import Layout, Ring, Tail, build_ring
+from asyncrl.episodes.buffer.stores import SKIP, read_rows, write_rows
 from asyncrl.episodes.chunks import Array
 from asyncrl.episodes.framing import Format
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from asyncrl.episodes.buffer.memory import Allocator
+from asyncrl.episodes.buffer.stores import Allocator
 from asyncrl.episodes.chunks import Array
 
 # Within these, every step can be drawn, and no sum overflows.

@@ -2,20 +2,19 @@
 
 from bisect import bisect_right
 from collections import OrderedDict
+from collections.abc import Iterator
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
-from asyncrl.episodes.buffer.memory import Allocator, free_bytes
-from asyncrl.episodes.buffer.pieces import pieces
 from asyncrl.episodes.buffer.priorities import Priorities
-from asyncrl.episodes.buffer.slot_set import SlotSet
-from asyncrl.episodes.buffer.stacks import StackStore
-from asyncrl.episodes.buffer.stores import PlainStore, Store, same_rows
-from asyncrl.episodes.chunks import Array, Chunks
+from asyncrl.episodes.buffer.stores import Allocator, PlainStore, StackStore, Store, same_rows
+from asyncrl.episodes.chunks import Array, Chunks, take
 from asyncrl.episodes.episode import OPEN
-from asyncrl.episodes.intake import Schema
+from asyncrl.episodes.schema import Schema
 from asyncrl.errors import ConfigError
+from asyncrl.machine import free_bytes
 
 Tail = tuple[int, int, int]
 """Where an open episode stands: its steps so far, and the keys of its newest and its very first row."""
@@ -163,3 +162,75 @@ def build_ring(capacity: int, layout: Layout, priority_exponent: float) -> Ring:
             f"{free / 1e9:,.2f} GB of memory is free: a capacity of up to {fitting:,} would fit"
         )
     return Ring(capacity, layout, priority_exponent, Allocator())
+
+
+class SlotSet:
+    """Members are packed at the front of an array, so a draw costs the same however few they are."""
+
+    def __init__(self, size: int, zeros: Allocator) -> None:
+        self._count = 0
+        self._members = zeros(np.intp, size)
+        self._places = zeros(np.intp, size)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def add(self, slots: Array) -> None:
+        """The slots must be distinct, and not yet members."""
+        start, self._count = self._count, self._count + len(slots)
+        self._members[start : self._count] = slots
+        self._places[slots] = np.arange(start, self._count)
+
+    def remove(self, slots: Array) -> None:
+        """The slots must be distinct members. The last members move into their places."""
+        if not len(slots):
+            return
+        places = self._places[slots]
+        self._members[places] = -1
+        self._count -= len(slots)
+        last = self._members[self._count : self._count + len(slots)]
+        moved, holes = last[last >= 0], places[places < self._count]
+        self._members[holes], self._places[moved] = moved, holes
+
+    def draw(self, count: int, random: np.random.Generator) -> Array:
+        return self._members.take(random.integers(self._count, size=count))
+
+
+def pieces(chunks: Chunks, most_rows: int) -> Iterator[Chunks]:
+    """Each has at most `most_rows` observations and no episode twice. Only what the ring stores is cut."""
+    ids, rows = chunks.episode_ids.tolist(), chunks.steps + len(chunks.lengths)
+    if 0 < rows <= most_rows and len(set(ids)) == len(ids):
+        yield chunks
+        return
+    stops = (chunks.lengths + 1).cumsum()
+    firsts = stops - chunks.lengths - 1
+    row = 0
+    while row < rows:
+        low = int(stops.searchsorted(row, "right"))
+        high = _first_repeat(ids, low, int(firsts.searchsorted(row + most_rows)))
+        stop = min(row + most_rows, int(stops[high - 1]))
+        is_cut = stop < stops[high - 1]
+        chosen = slice(low, high)
+        begins = firsts[chosen].clip(min=row)
+        steps = slice(row - low, stop - high)
+        yield replace(
+            chunks,
+            episode_ids=chunks.episode_ids[chosen],
+            env_indices=chunks.env_indices[chosen],
+            starts=chunks.starts[chosen] + begins - firsts[chosen],
+            lengths=stops[chosen].clip(max=stop) - begins - 1,
+            ends=np.where(stops[chosen] > stop, OPEN, chunks.ends[chosen]),
+            observations=take(chunks.observations, slice(row, stop)),
+            actions=take(chunks.actions, steps),
+            rewards=chunks.rewards[steps],
+        )
+        row = stop - 1 if is_cut else stop  # both halves of a chunk have the observation at the cut
+
+
+def _first_repeat(ids: list[int], start: int, stop: int) -> int:
+    seen = set()
+    for index in range(start, stop):
+        if ids[index] in seen:
+            return index
+        seen.add(ids[index])
+    return stop

@@ -12,17 +12,17 @@ from typing import Any
 import msgspec
 
 from asyncrl.envs.spaces import EnvSpec
-from asyncrl.episodes.packing import PackedArray
-from asyncrl.episodes.score import Standing
+from asyncrl.episodes.codec import PackedArray
+from asyncrl.episodes.results import EvaluationRank
 from asyncrl.errors import ConfigError, FormatError
+from asyncrl.runs.episode_stats import Counts
 from asyncrl.runs.folder import set_aside, write_atomically
-from asyncrl.runs.tally import Counts
 
 CHECKPOINT_VERSION = 2
 _MAGIC = "asyncrl checkpoint"
 
 
-class StoredDesign(msgspec.Struct):
+class StoredPolicySpec(msgspec.Struct):
     """`[model]` and `[connectors]`, as they are written in TOML."""
 
     model: dict[str, Any]
@@ -41,21 +41,21 @@ class StoredDesign(msgspec.Struct):
         return [(section, key, value) for section, key, value in found if _names_code(value)]
 
 
-class StoredPolicy(msgspec.Struct):
+class StoredPolicy(msgspec.Struct, kw_only=True):
     spec: EnvSpec
-    design: StoredDesign
+    policy_spec: StoredPolicySpec = msgspec.field(name="design")
     state: dict[str, PackedArray]
     algorithm: dict[str, PackedArray]
     """Optimisers, target networks and the like. Empty for a policy that does not learn."""
 
 
-class Stored(msgspec.Struct, kw_only=True):
+class StoredRun(msgspec.Struct, kw_only=True):
     """What a checkpoint holds. The best one has only the policies, and cannot be resumed from."""
 
     env: str
     algorithm: str
     spec: EnvSpec
-    design: StoredDesign
+    policy_spec: StoredPolicySpec = msgspec.field(name="design")
     policies: dict[str, StoredPolicy]
     roles: dict[str, str]
     version: int
@@ -64,7 +64,7 @@ class Stored(msgspec.Struct, kw_only=True):
     """The steps that the policies were trained on."""
     eval_return: float | None = None
     """Set in the best checkpoint, as is the next, but for format 1."""
-    standing: Standing | None = None
+    standing: EvaluationRank | None = None
     settings: bytes = b""
     """The record of the launch that saved it. Format 1 has only the folder's."""
     reported_steps: int = 0
@@ -94,7 +94,7 @@ class Checkpoints:
         self._folder = run_dir / "checkpoints"
         self.best_path = self._folder / "best.ckpt"
 
-    def save(self, stored: Stored, keep: int) -> Path:
+    def save(self, stored: StoredRun, keep: int) -> Path:
         """Older ones are removed only once the new one is whole on the disk."""
         older = self._numbered()
         path = self._folder / f"{int(older[0].stem) + 1 if older else 1:06}.ckpt"
@@ -103,7 +103,7 @@ class Checkpoints:
             stale.unlink()
         return path
 
-    def save_best(self, stored: Stored) -> Path:
+    def save_best(self, stored: StoredRun) -> Path:
         self._write(self.best_path, stored)
         return self.best_path
 
@@ -111,7 +111,7 @@ class Checkpoints:
         """Keep it under another name, and return that."""
         return set_aside(self.best_path) if self.best_path.exists() else None
 
-    def latest(self, warn: Callable[[str], None]) -> Stored | None:
+    def latest(self, warn: Callable[[str], None]) -> StoredRun | None:
         """The newest that is whole, or None if there are none. Raises `FormatError` if all are damaged."""
         problems = []
         for path in self._numbered():
@@ -127,7 +127,7 @@ class Checkpoints:
             raise FormatError(f"no checkpoint can be loaded: {problems[0]}")
         return None
 
-    def best(self) -> Stored | None:
+    def best(self) -> StoredRun | None:
         return read_checkpoint(self.best_path) if self.best_path.exists() else None
 
     def _numbered(self) -> list[Path]:
@@ -135,7 +135,7 @@ class Checkpoints:
         paths = (path for path in self._folder.glob("*.ckpt") if path.stem.isdecimal())
         return sorted(paths, key=lambda path: int(path.stem), reverse=True)
 
-    def _write(self, path: Path, stored: Stored) -> None:
+    def _write(self, path: Path, stored: StoredRun) -> None:
         payload = msgspec.msgpack.encode(stored)
         envelope = _Envelope(
             _MAGIC, CHECKPOINT_VERSION, zlib.crc32(payload, CHECKPOINT_VERSION), memoryview(payload)
@@ -144,7 +144,7 @@ class Checkpoints:
         write_atomically(path, msgspec.msgpack.encode(envelope))
 
 
-def read_checkpoint(path: Path) -> Stored:
+def read_checkpoint(path: Path) -> StoredRun:
     try:
         envelope = msgspec.msgpack.decode(path.read_bytes(), type=_Envelope)
         # The checksum starts from the version, so that damage is never taken for a newer format.
@@ -152,12 +152,12 @@ def read_checkpoint(path: Path) -> Stored:
             raise DamagedCheckpoint(f"{path} is damaged: its checksum is wrong")
         if envelope.version > CHECKPOINT_VERSION:
             raise FormatError(f"{path} is in format {envelope.version}, which needs a newer asyncrl")
-        return msgspec.msgpack.decode(envelope.payload, type=Stored)
+        return msgspec.msgpack.decode(envelope.payload, type=StoredRun)
     except (msgspec.DecodeError, UnicodeDecodeError, OSError) as error:
         raise DamagedCheckpoint(f"{path} is damaged, or not a checkpoint: {error}") from None
 
 
-def find_checkpoint(path: Path, *, best: bool, warn: Callable[[str], None]) -> Stored:
+def find_checkpoint(path: Path, *, best: bool, warn: Callable[[str], None]) -> StoredRun:
     """From a run folder, or a checkpoint's own file. Raises `ConfigError` if there is none."""
     if path.is_file():
         return read_checkpoint(path)

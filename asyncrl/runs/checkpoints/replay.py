@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from asyncrl.config import Config
-from asyncrl.config.records import plain, short_name
+from asyncrl.config.serialization import plain, short_name
 from asyncrl.episodes.buffer import EpisodesBuffer
 from asyncrl.episodes.framing import Format
 from asyncrl.errors import FormatError

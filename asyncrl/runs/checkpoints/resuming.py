@@ -7,13 +7,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from asyncrl.config import Config
-from asyncrl.config.records import name_of, plain, recorded, short_name
-from asyncrl.envs.messages import Traits
+from asyncrl.config.serialization import name_of, plain, recorded, short_name
+from asyncrl.envs.hosts.messages import EnvTraits
 from asyncrl.envs.spaces import EnvSpec
-from asyncrl.episodes.score import Standing
+from asyncrl.episodes.results import EvaluationRank
 from asyncrl.errors import ConfigError, FormatError
-from asyncrl.policies.weights import Design
-from asyncrl.runs.checkpoints.files import Checkpoints, Stored, StoredDesign
+from asyncrl.policies.weights import PolicySpec
+from asyncrl.runs.checkpoints.files import Checkpoints, StoredPolicySpec, StoredRun
 from asyncrl.runs.folder import config_path
 
 _ADVICE = "put it back, or use another run_dir"
@@ -21,14 +21,14 @@ _MAY_CHANGE = {"initial_std"}
 
 
 class History(Struct):
-    latest: Stored | None = None
-    best: Standing | None = None
+    latest: StoredRun | None = None
+    best: EvaluationRank | None = None
     settings: bytes = b""
     """The record of the launch that saved `latest`."""
 
     @property
     def measures_scales(self) -> bool:
-        return self.latest is None or self.latest.design.measures_scales
+        return self.latest is None or self.latest.policy_spec.measures_scales
 
 
 def read_history(config: Config, run_dir: Path, warn: Callable[[str], None]) -> History:
@@ -40,16 +40,16 @@ def read_history(config: Config, run_dir: Path, warn: Callable[[str], None]) -> 
                 f"{run_dir} has a best checkpoint, and none to continue from: use another run_dir"
             )
         return History()
-    ours = store_design(Design.of(with_stored_sizes(config, latest)))
+    ours = store_policy_spec(PolicySpec.of(with_stored_sizes(config, latest)))
     pairs = {
         "env": (short_name(name_of(config.env)), short_name(latest.env)),
         "algorithm.name": (short_name(plain(config.algorithm)["name"]), short_name(latest.algorithm)),
-        "algorithm.head": (short_name(ours.head), short_name(latest.design.head)),
+        "algorithm.head": (short_name(ours.head), short_name(latest.policy_spec.head)),
         **{
             f"{section}.{key}": (short_name(given.get(key)), short_name(stored.get(key)))
             for section, given, stored in (
-                ("model", ours.model, latest.design.model),
-                ("connectors", ours.connectors, latest.design.connectors),
+                ("model", ours.model, latest.policy_spec.model),
+                ("connectors", ours.connectors, latest.policy_spec.connectors),
             )
             for key in sorted((given.keys() | stored.keys()) - _MAY_CHANGE)
         },
@@ -66,24 +66,26 @@ def read_history(config: Config, run_dir: Path, warn: Callable[[str], None]) -> 
         best = None
     standing = best.standing if best else None
     if best and standing is None and best.eval_return is not None:
-        standing = Standing(best.eval_return, best.eval_return, has_crashed=False)
+        standing = EvaluationRank(best.eval_return, best.eval_return, has_crashed=False)
     record = config_path(run_dir)
     return History(latest, standing, latest.settings or (record.read_bytes() if record.exists() else b""))
 
 
-def store_design(design: Design) -> StoredDesign:
-    head = recorded(design.head)
-    return StoredDesign(plain(design.model), plain(design.connectors), head, design.measures_scales)
+def store_policy_spec(policy_spec: PolicySpec) -> StoredPolicySpec:
+    head = recorded(policy_spec.head)
+    return StoredPolicySpec(
+        plain(policy_spec.model), plain(policy_spec.connectors), head, policy_spec.measures_scales
+    )
 
 
-def with_stored_sizes(config: Config, stored: Stored | None) -> Config:
+def with_stored_sizes(config: Config, stored: StoredRun | None) -> Config:
     """A resumed run keeps the sizes of its network, where they are not given."""
     unset = [key for key in ("hidden", "activation") if getattr(config.model, key) is None]
-    sizes = {key: stored.design.model.get(key) for key in unset} if stored else {}
+    sizes = {key: stored.policy_spec.model.get(key) for key in unset} if stored else {}
     return replace(config, model=replace(config.model, **sizes))
 
 
-def check_spaces(stored: Stored, spec: EnvSpec, traits: Traits) -> None:
+def check_spaces(stored: StoredRun, spec: EnvSpec, traits: EnvTraits) -> None:
     if difference := traits.mismatch(spec, stored.spec):
         raise ConfigError(
             f"env and env_config give other spaces than the stored run has ({difference}): {_ADVICE}"

@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.config import Config, Connectors, Model
-from asyncrl.config.records import is_description, name_of, plain, recorded, short_name
+from asyncrl.config.serialization import is_description, name_of, plain, recorded, short_name
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.episodes.chunks import Columns
-from asyncrl.episodes.packing import PackedArray
+from asyncrl.episodes.codec import PackedArray
 from asyncrl.errors import ConfigError
-from asyncrl.learner.learner import LearnerState
+from asyncrl.learner import LearnerState
 from asyncrl.policies.policy import Policy
 from asyncrl.policies.team import Team, for_users
-from asyncrl.policies.weights import Design, Lineup, Weights
-from asyncrl.runs.checkpoints.files import Stored, StoredDesign, StoredPolicy, find_checkpoint
-from asyncrl.runs.checkpoints.resuming import store_design
+from asyncrl.policies.weights import PolicySpec, PolicyWeights, Weights
+from asyncrl.runs.checkpoints.files import StoredPolicy, StoredPolicySpec, StoredRun, find_checkpoint
+from asyncrl.runs.checkpoints.resuming import store_policy_spec
 
 
 def load_policy(
@@ -34,51 +34,58 @@ def load_policy(
     `FormatError` if it cannot be read.
     """
     stored = find_checkpoint(Path(path).expanduser(), best=best, warn=warnings.warn)
-    lineup = lineup_from(stored, config, allow_imports=allow_imports)
-    return for_users(lineup, multi_agent=stored.spec.agents is not None)
+    policies = policies_from(stored, config, allow_imports=allow_imports)
+    return for_users(policies, multi_agent=stored.spec.agents is not None)
 
 
-def lineup_from(stored: Stored, config: Config | None = None, *, allow_imports: bool = False) -> Lineup:
+def policies_from(
+    stored: StoredRun, config: Config | None = None, *, allow_imports: bool = False
+) -> PolicyWeights:
     """The user's own parts come from `config` where it names the same ones."""
     weights = {
         name: Weights(
-            policy.spec, _design_from(policy.design, config, allow_imports), _unpacked(policy.state)
+            policy.spec, _policy_spec_from(policy.policy_spec, config, allow_imports), _unpacked(policy.state)
         )
         for name, policy in stored.policies.items()
     }
-    return Lineup(stored.version, weights, _design_from(stored.design, config, allow_imports), stored.roles)
+    return PolicyWeights(
+        stored.version, weights, _policy_spec_from(stored.policy_spec, config, allow_imports), stored.roles
+    )
 
 
-def learner_state_from(stored: Stored, config: Config) -> LearnerState:
+def learner_state_from(stored: StoredRun, config: Config) -> LearnerState:
     algorithms = {
         name: _unpacked(policy.algorithm) for name, policy in stored.policies.items() if policy.algorithm
     }
-    return LearnerState(lineup_from(stored, config), algorithms, stored.env_steps, stored.updates)
+    return LearnerState(policies_from(stored, config), algorithms, stored.env_steps, stored.updates)
 
 
-def store(config: Config, spec: EnvSpec, state: LearnerState, **fields: Any) -> Stored:
-    lineup = state.lineup
-    policies = {
+def store(config: Config, spec: EnvSpec, state: LearnerState, **fields: Any) -> StoredRun:
+    policies = state.policies
+    stored = {
         name: StoredPolicy(
-            w.spec, store_design(w.design), _packed(w.state), _packed(state.algorithms.get(name, {}))
+            spec=w.spec,
+            policy_spec=store_policy_spec(w.policy_spec),
+            state=_packed(w.state),
+            algorithm=_packed(state.algorithms.get(name, {})),
         )
-        for name, w in lineup.weights.items()
+        for name, w in policies.weights.items()
     }
-    return Stored(
+    return StoredRun(
         env=name_of(config.env).encode(errors="replace").decode(),
         algorithm=plain(config.algorithm)["name"],
         spec=spec,
-        design=store_design(lineup.design),
-        policies=policies,
-        roles=lineup.roles,
-        version=lineup.version,
+        policy_spec=store_policy_spec(policies.policy_spec),
+        policies=stored,
+        roles=policies.roles,
+        version=policies.version,
         updates=state.updates,
         env_steps=state.env_steps,
         **fields,
     )
 
 
-def _design_from(stored: StoredDesign, config: Config | None, allow_imports: bool) -> Design:
+def _policy_spec_from(stored: StoredPolicySpec, config: Config | None, allow_imports: bool) -> PolicySpec:
     sections = {"model": dict(stored.model), "connectors": dict(stored.connectors)}
     sections["algorithm"] = {"head": stored.head}
     for section, key, value in stored.own_parts():
@@ -96,7 +103,7 @@ def _design_from(stored: StoredDesign, config: Config | None, allow_imports: boo
                 "pass a config that names it too, or allow imports (allow_imports=True, or --allow-imports)"
             )
     model, connectors = Model(**sections["model"]), Connectors(**sections["connectors"])
-    return Design(model, connectors, sections["algorithm"]["head"], stored.measures_scales)
+    return PolicySpec(model, connectors, sections["algorithm"]["head"], stored.measures_scales)
 
 
 def _packed(columns: Columns) -> dict[str, PackedArray]:

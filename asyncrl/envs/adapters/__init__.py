@@ -1,0 +1,1 @@
+"""One adapter for each kind of env, which joins it to the shared buffers."""

@@ -1,0 +1,1 @@
+"""Trying an env before a run, for `asyncrl check`."""

@@ -1,0 +1,172 @@
+"""What a runner and a host say to each other. Observations and actions go by the board instead."""
+
+import socket
+from collections.abc import Iterator
+from typing import Any, Generic, Literal, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from asyncrl.envs.context import Identity
+from asyncrl.envs.spaces import EnvSpec, Space
+from asyncrl.events import FaultKind, FaultPhase
+
+T = TypeVar("T")
+Payload = bytes | list[Any]
+"""See `errands.wrap`."""
+
+
+class _Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class Create(_Message):
+    index: int
+    identity: Identity
+    expected: EnvSpec | None
+    """None for the first env, which sets the spec for the rest."""
+    setup: list[Payload]
+    """Errands to run on the new env."""
+    step_limit: int | None = None
+    try_together: bool = False
+    """For the first env: whether to find out if it can share a process."""
+
+
+class Tick(_Message):
+    """Carry out the commands on the board."""
+
+    timed: bool = False
+    """Reading the CPU clock costs as much as a cheap env's step, so it is done only on request."""
+
+
+class Ask(_Message):
+    index: int
+    errand: Payload
+
+
+class Close(_Message):
+    index: int
+
+
+class Quit(_Message):
+    """Close every env and exit."""
+
+
+Request = Create | Tick | Ask | Close | Quit
+
+
+class Started(_Message):
+    pid: int
+
+
+class Sharing(msgspec.Struct):
+    """What came of trying two instances in one process."""
+
+    verdict: Literal["independent", "observations", "rewards", "unknown"]
+    """Or the worst that the second changed for the first."""
+    reset_s: float = 0.0
+    refusal: str | None = None
+    """Why a second instance cannot be used at all."""
+
+    @property
+    def disturbs(self) -> bool:
+        return self.verdict in ("observations", "rewards")
+
+
+class EnvTraits(msgspec.Struct):
+    """What the first env shows of itself, besides its spec."""
+
+    problem: str | None = None
+    """Why a policy that is trained on it would be wrong."""
+    declared_actions: Space | None = None
+    """These differ from the spec's where a wrapper hides their bounds."""
+    sharing: Sharing | None = None
+    agents_at_once: int = 1
+    """The most that may act in one step, as far as the env tells."""
+
+    def mismatch(self, spec: EnvSpec, made_for: EnvSpec) -> str | None:
+        """Say how this env, whose `spec` is given, is unlike the one that a policy was made for, if it is."""
+        made_for = replace(made_for, width=spec.width)
+        if made_for.action == self.declared_actions:
+            made_for = replace(made_for, action=spec.action)
+        return made_for.difference(spec)
+
+
+class Created(_Message):
+    index: int
+    spec: EnvSpec | None
+    traits: EnvTraits | None
+    """Both are sent only where no spec was expected."""
+
+
+class Failed(_Message):
+    index: int
+    kind: FaultKind
+    phase: FaultPhase
+    message: str
+    traceback: str = ""
+
+
+class Refused(_Message):
+    """The env cannot be used as configured."""
+
+    index: int
+    message: str
+
+
+class Misplaced(_Message):
+    """The env is async and its host is not, or the other way round."""
+
+    index: int
+    is_async: bool
+
+
+class Done(_Message):
+    """The last report for each request, with the time that a timed tick took."""
+
+    wall_s: float = 0.0
+    cpu_s: float = 0.0
+    final_infos: dict[int, dict[str, float]] = {}
+    """For each slot whose episode ended, the numbers in its last `info`."""
+    slow_s: dict[int, float] = {}
+    """In a shared host, the time of each slow call, by instance."""
+    answer: Payload | None = None
+    """The result of an errand, unless its env was not there."""
+    error: str | None = None
+    """What the errand raised instead."""
+
+
+class Exited(_Message):
+    """The last report of all. The host and everything that it started are gone."""
+
+    code: int | None
+    stack: str = ""
+
+
+Report = Started | Created | Failed | Refused | Misplaced | Done | Exited
+
+_encode = msgspec.msgpack.Encoder().encode
+_PREFIX = 4
+
+
+def framed(message: Request | Report) -> bytes:
+    payload = _encode(message)
+    return len(payload).to_bytes(_PREFIX) + payload
+
+
+def send(connection: socket.socket, message: Report) -> None:
+    connection.sendall(framed(message))
+
+
+class Inbox(Generic[T]):
+    """Reassembles messages of one type from a byte stream."""
+
+    def __init__(self, kind: Any) -> None:
+        self._decode = msgspec.msgpack.Decoder(kind).decode
+        self._buffer = b""
+
+    def feed(self, data: bytes) -> Iterator[T]:
+        self._buffer += data
+        while len(self._buffer) >= (end := _PREFIX + int.from_bytes(self._buffer[:_PREFIX])):
+            payload, self._buffer = self._buffer[_PREFIX:end], self._buffer[end:]
+            yield self._decode(payload)

@@ -1,0 +1,86 @@
+"""Who a runner's sub-envs are. This outlives every restart, the runner's own included."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from asyncrl.config import Config, Runners
+from asyncrl.envs.calls import EnvCall
+from asyncrl.envs.context import Identity
+from asyncrl.seeding import Stream, derive_seed
+
+
+class EnvIdentities:
+    def __init__(self, identities: Sequence[Identity], seed: int, earlier_shares: Sequence[int] = ()) -> None:
+        """`earlier_shares` are the numbers of sub-envs of the runners before this one."""
+        self.identities = list(identities)
+        self._seed, self._earlier_shares = seed, earlier_shares
+        self.setup: dict[str, EnvCall] = {}
+        """What is done to each new instance, such as setting a curriculum's level."""
+
+    @classmethod
+    def split(cls, num_envs: int, num_workers: int, seed: int) -> list["EnvIdentities"]:
+        """Share `num_envs` sub-envs out among runners, as evenly as possible."""
+        rosters, first = list[EnvIdentities](), 0
+        for worker in range(num_workers):
+            size = num_envs // num_workers + (worker < num_envs % num_workers)
+            identities = [
+                Identity(
+                    worker_index=worker + 1, num_workers=num_workers, vector_index=i, env_index=first + i
+                )
+                for i in range(size)
+            ]
+            rosters.append(cls(identities, seed, [len(roster) for roster in rosters]))
+            first += size
+        return rosters
+
+    @classmethod
+    def for_training(cls, config: Config, seed: int) -> list["EnvIdentities"]:
+        rosters = cls.split(config.runners.num_envs, config.runners.num_env_runners, seed)
+        # Separate tasks would interleave their steps by timing.
+        return [cls.join(rosters)] if config.deterministic else rosters
+
+    @classmethod
+    def for_evaluation(cls, num_envs: int, training: Runners, seed: int) -> "EnvIdentities":
+        first = training.num_envs
+        identities = [
+            Identity(vector_index=i, env_index=first + i, in_evaluation=True) for i in range(num_envs)
+        ]
+        return cls(
+            identities, seed, [len(roster) for roster in cls.split(first, training.num_env_runners, seed)]
+        )
+
+    @classmethod
+    def join(cls, rosters: Sequence["EnvIdentities"]) -> "EnvIdentities":
+        return cls([identity for roster in rosters for identity in roster.identities], rosters[0]._seed)
+
+    def __len__(self) -> int:
+        return len(self.identities)
+
+    def __getitem__(self, index: int) -> Identity:
+        """The identity of the current instance at `index`, with a seed of its own."""
+        return replace(self.identities[index], seed=self.seed_for(Stream.ENV, index))
+
+    def slots(self, width: int) -> range:
+        """The run's numbers for this runner's slots. As many VectorEnvs are built as fit, or else one."""
+        first = sum(max(share, width) for share in self._earlier_shares)
+        return range(first, first + max(1, len(self) // width) * width)
+
+    def seed_for(self, stream: Stream, index: int = 0) -> int:
+        """A seed that differs between sub-envs, and changes with every restart."""
+        identity = self.identities[index]
+        return derive_seed(self._seed, stream, identity.env_index, identity.restarts)
+
+    def renew(self, index: int) -> None:
+        """Move on to the next instance at `index`."""
+        self.identities[index] = replace(self.identities[index], restarts=self.identities[index].restarts + 1)
+
+    def catch_up(self, restarts: Sequence[int]) -> None:
+        """With a copy of this roster that a runner elsewhere has moved on."""
+        self.identities = [replace(i, restarts=n) for i, n in zip(self.identities, restarts, strict=True)]
+
+    def renew_all(self, *, after_failure: bool = True) -> None:
+        """Move every sub-env on, for a runner that starts again."""
+        self.identities = [
+            replace(i, restarts=i.restarts + 1, recreated_worker=after_failure) for i in self.identities
+        ]

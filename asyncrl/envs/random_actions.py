@@ -1,0 +1,37 @@
+"""Random actions that the masks allow."""
+
+import numpy as np
+
+from asyncrl.envs.agent_steps import AGENT_ACTIONS, AgentAction
+from asyncrl.envs.results import Results
+from asyncrl.envs.shared_memory import TERMINATED
+from asyncrl.envs.spaces import BoxLeaf, ChoiceLeaf, EnvSpec
+from asyncrl.episodes.chunks import Array, Columns
+
+
+def random_actions(spec: EnvSpec, latest: Results, random: np.random.Generator) -> Columns:
+    """For the slots of one instance."""
+    if spec.agents is None:
+        return _within_masks(spec, latest.masks, random)
+    moves = np.empty(1, object)
+    moves[0] = []
+    for agents in latest.agents:
+        actions = agents.kind.pack_actions(_within_masks(agents.kind.spec, agents.rows.masks, random))
+        for turn, action in zip(agents.turns, actions, strict=True):
+            if turn.outcome < TERMINATED:
+                moves[0].append(AgentAction(turn.life, turn.agent, turn.kind, action))
+    return {AGENT_ACTIONS: moves}
+
+
+def _within_masks(spec: EnvSpec, masks: Array, random: np.random.Generator) -> Columns:
+    actions, scores = {}, iter(np.split(masks + random.random(masks.shape), spec.choice_starts[1:], axis=1))
+    for leaf in spec.action.leaves:
+        if isinstance(leaf, ChoiceLeaf):
+            values = np.stack([next(scores).argmax(1) + start for start in leaf.starts], 1)
+        else:
+            assert isinstance(leaf, BoxLeaf)
+            low, high = np.array(leaf.low), np.array(leaf.high)
+            values = random.uniform(low.clip(-1e3, 1e3), high.clip(-1e3, 1e3), (len(masks), leaf.size))
+            values = values.clip(low, high)
+        actions[leaf.name] = values.reshape(len(masks), *leaf.shape).astype(leaf.dtype)
+    return actions

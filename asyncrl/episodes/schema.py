@@ -1,0 +1,148 @@
+"""Nested values as named columns, and the shapes and dtypes that stored episodes must keep to.
+
+A nesting is dicts and lists, with column names at the tips. A refusal is a `ValueError` that names a column.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from asyncrl.episodes.chunks import Array, Chunks, Columns
+from asyncrl.episodes.episode import OPEN, End, Episode
+
+
+def flatten(value: Any, name: str) -> tuple[Columns, Any]:
+    """Columns with names such as `observation['arm'][0]`, and their nesting.
+
+    Dicts and tuples nest. A list runs over time, and may hold a dict for each step.
+    """
+    columns: Columns = {}
+
+    def visit(part: Any, name: str) -> Any:
+        if isinstance(part, list) and part and isinstance(part[0], Mapping):
+            if not all(isinstance(row, Mapping) and row.keys() == part[0].keys() for row in part):
+                raise ValueError(f"{name} must have the keys {list(part[0])} at every step")
+            part = {key: [row[key] for row in part] for key in part[0]}
+        if isinstance(part, Mapping):
+            return {key: visit(part[key], f"{name}[{key!r}]") for key in sorted(part, key=str)}
+        if isinstance(part, tuple):
+            return [visit(item, f"{name}[{index}]") for index, item in enumerate(part)]
+        try:
+            columns[name] = np.asarray(part)
+        except ValueError as error:
+            raise ValueError(f"{name} must have the same shape at every step") from error
+        return name
+
+    return columns, visit(value, name)
+
+
+def nest(nesting: Any, columns: Mapping[str, Any], table: Any = dict, row: Any = tuple) -> Any:
+    """Arrange one value for each column in dicts and tuples, or in what `table` and `row` make of them."""
+    if nesting is None or isinstance(nesting, str):
+        return nesting and columns[nesting]
+    if isinstance(nesting, dict):
+        return table({key: nest(part, columns, table, row) for key, part in nesting.items()})
+    return row([nest(part, columns, table, row) for part in nesting])
+
+
+class Form(Struct, frozen=True):
+    """What each row of a column is like."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class Schema(Struct, frozen=True):
+    """What all the episodes in one place have in common."""
+
+    observations: dict[str, Form]
+    actions: dict[str, Form]
+    observation_nesting: Any
+    action_nesting: Any
+
+    @classmethod
+    def of(cls, chunks: Chunks, nestings: tuple[Any, Any] | None = None) -> Self:
+        """Without `nestings`, the columns stay in plain dicts."""
+        observations, actions = (
+            {name: Form(column.shape[1:], column.dtype.str) for name, column in columns.items()}
+            for columns in (chunks.observations, chunks.actions)
+        )
+        plain = {name: name for name in observations}, {name: name for name in actions}
+        return cls(observations, actions, *(nestings or plain))
+
+    def conform(self, chunks: Chunks) -> Chunks:
+        """The same values in this schema's dtypes."""
+        steps, count = int(chunks.lengths.sum()), len(chunks.lengths)
+        # An empty list of actions has no shape to check.
+        actions = chunks.actions if steps else _no_rows(self.actions)
+        return replace(
+            chunks,
+            observations=_conform_all(chunks.observations, self.observations, steps + count),
+            actions=_conform_all(actions, self.actions, steps),
+            rewards=_conform("reward", chunks.rewards, _REWARD, steps),
+        )
+
+
+_REWARD = Form((), "float64")
+
+
+def to_chunks(episode: Episode) -> tuple[Chunks, tuple[Any, Any]]:
+    """One unchecked chunk, neutral in the columns that only a policy fills, and its two nestings."""
+    if not isinstance(episode, Episode):
+        raise TypeError(f"expected an Episode, found {type(episode).__name__}")
+    observations, observation_nesting = flatten(episode.observations, "observation")
+    actions, action_nesting = flatten(episode.actions, "action")
+    steps = len(episode)
+    chunks = Chunks(
+        episode_ids=np.array([episode.id], np.int64),
+        env_indices=np.array([episode.env_index], np.int64),
+        starts=np.array([episode.start], np.int64),
+        lengths=np.array([steps], np.int64),
+        ends=np.array([OPEN if episode.end is None else End(episode.end).code], np.uint8),
+        observations=observations,
+        inputs={},
+        masks=np.ones((steps + 1, 0), bool),
+        actions=actions,
+        samples={},
+        log_probs=np.zeros(steps, np.float32),
+        versions=np.zeros(steps, np.int64),
+        rewards=np.asarray(episode.rewards),
+    )
+    return chunks, (observation_nesting, action_nesting)
+
+
+def _no_rows(forms: dict[str, Form]) -> Columns:
+    return {name: np.zeros((0, *form.shape), form.dtype) for name, form in forms.items()}
+
+
+def _conform_all(columns: Columns, forms: dict[str, Form], rows: int) -> Columns:
+    if columns.keys() != forms.keys():
+        raise ValueError(f"expected the columns {list(forms)}, as before, found {list(columns)}")
+    return {name: _conform(name, columns[name], form, rows) for name, form in forms.items()}
+
+
+def _conform(name: str, column: Array, form: Form, rows: int) -> Array:
+    if column.dtype.kind not in "biuf" or column.itemsize > 8:
+        raise ValueError(f"{name} must hold real numbers of up to 64 bits, found dtype {column.dtype}")
+    if column.shape[:1] != (rows,):
+        raise ValueError(
+            f"expected {rows} rows of {name}, found shape {column.shape}: "
+            "T rewards go with T actions and T + 1 observations"
+        )
+    if column.shape[1:] != form.shape:
+        raise ValueError(f"expected each {name} to have shape {form.shape}, found {column.shape[1:]}")
+    if column.dtype.kind == "f" and not np.isfinite(column).all():
+        raise ValueError(f"{name} holds NaN or infinity")
+    if column.dtype == form.dtype:
+        return column
+    with np.errstate(all="ignore"):
+        cast = column.astype(form.dtype)
+    if not np.array_equal(cast, column):
+        raise ValueError(
+            f"{name} is stored as {cast.dtype}, like the first one given, which cannot hold these "
+            f"{column.dtype} values exactly: give every episode the same dtype"
+        )
+    return cast

@@ -1,0 +1,274 @@
+"""The learner: it takes batches off the queue, updates the policies in a thread, and publishes them."""
+
+import math
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import asynccontextmanager, nullcontext
+
+import numpy as np
+import torch
+from msgspec import Struct
+from msgspec.structs import replace
+
+from asyncrl.actors.channel import Channel, Stopwatch
+from asyncrl.actors.heap import trim_heap
+from asyncrl.actors.thread import WorkerThread
+from asyncrl.algorithms.algorithm import Algorithm, Setup
+from asyncrl.algorithms.replay import ReplayAlgorithm
+from asyncrl.algorithms.reward_scale import REWARD_STATE
+from asyncrl.compute.devices import claim_thread, repeatable_convolutions, seeded_global_generator
+from asyncrl.compute.tensors import Tensors, copy_out
+from asyncrl.config import Config
+from asyncrl.episodes.buffer import EpisodesBuffer
+from asyncrl.episodes.chunks import LARGE_BATCH_BYTES, Chunks, Columns, drain
+from asyncrl.episodes.codec import decode
+from asyncrl.errors import ConfigError, TrainingError
+from asyncrl.events import Event, RunWarning
+from asyncrl.machine import usable_cores
+from asyncrl.policies.builtin_connectors import ToLearner
+from asyncrl.policies.mapping import policy_seed
+from asyncrl.policies.policy import Policy
+from asyncrl.policies.weights import SNAPSHOT_MARK, PolicyWeights, Weights
+from asyncrl.runners.collector import EncodedRollout
+from asyncrl.seeding import Stream, derive_seed
+
+_MOST_STALLED_BATCHES = 5
+_GRADIENT_STEPS = "gradient_steps"
+_TO_LEARNER = "connectors.to_learner."
+_POLICIES_REPORTED = 8
+
+
+class PolicyLearner:
+    def __init__(self, setup: Setup) -> None:
+        config, policy, device = setup.config, setup.policy, setup.device
+        self.policy, self._emit = policy, setup.emit
+        policy.unfreeze(device)
+        with seeded_global_generator(setup.seed):
+            self.algorithm: Algorithm = config.algorithm.algorithm_class()(setup)
+        self.metrics: dict[str, float | None] = {}
+        self._to_learner = ToLearner(config)
+        self._stalled_batches = 0
+
+    def learn(self, chunks: Chunks, env_steps: int, new_steps: int) -> int:
+        """Return the updates made. Raises `TrainingError` if gradients stay non-finite."""
+        updates, metrics = self.algorithm.learn(self._to_learner.transform(chunks), env_steps, new_steps)
+        values = {name: float(value) for name, value in metrics.items()}  # the first wait for the device
+        self.metrics |= {name: value if math.isfinite(value) else None for name, value in values.items()}
+        if updates:
+            self._check_gradients()
+        return updates
+
+    def state(self) -> Columns:
+        """A copy of all but the policy."""
+        state = copy_out(self.algorithm.registry.state() | self._unregistered_state())
+        return state | {_GRADIENT_STEPS: np.array(self.algorithm.gradient_steps)}
+
+    def restore(self, stored: Columns) -> None:
+        """Raises `ConfigError` if the algorithm has changed."""
+        registry, is_format_1 = self.algorithm.registry, _GRADIENT_STEPS not in stored
+        if is_format_1:
+            stored = registry.from_format_1(stored)
+        self.algorithm.gradient_steps = int(stored.get(_GRADIENT_STEPS, stored.get("steps", 0)))
+        registry.restore_torch_optimizers(stored)
+        registered = registry.state()
+        for name, tensor in (registered | self._unregistered_state()).items():
+            # A connector may have been added since, and the rewards' scale may be due to be measured again.
+            is_optional = name.startswith((_TO_LEARNER, REWARD_STATE)) or (is_format_1 and name in registered)
+            if name in stored and stored[name].shape == tensor.shape:
+                tensor.detach().copy_(torch.from_numpy(stored[name]))
+            elif name in stored or not is_optional:
+                raise ConfigError(
+                    f"the stored run has no {name} of shape {tuple(tensor.shape)}: use another run_dir"
+                )
+
+    def _unregistered_state(self) -> Tensors:
+        connectors = self._to_learner.state_dict(prefix=_TO_LEARNER)
+        return self.algorithm.state() | self.algorithm.reward_scale.state() | connectors
+
+    def _check_gradients(self) -> None:
+        self._stalled_batches = self._stalled_batches + 1 if self.algorithm.registry.has_stalled() else 0
+        if self._stalled_batches == 1:
+            self._emit(RunWarning(message="an update was skipped: its gradients were not finite"))
+        if self._stalled_batches >= _MOST_STALLED_BATCHES:
+            raise TrainingError(
+                f"the gradients of {_MOST_STALLED_BATCHES} updates in a row were not finite: "
+                "look for huge observations, or lower algorithm.learning_rate"
+            )
+
+
+class LearnerState(Struct, frozen=True):
+    """The learner between two batches, on the CPU. Nobody changes it."""
+
+    policies: PolicyWeights
+    algorithms: dict[str, Columns] = {}
+    """By policy."""
+    env_steps: int = 0
+    """The steps trained on, which is where the schedules stand."""
+    updates: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        """Nearly all of a checkpoint."""
+        states = *(weights.state for weights in self.policies.weights.values()), *self.algorithms.values()
+        return sum(array.nbytes for state in states for array in state.values())
+
+
+class Learner:
+    """Everything that touches the policies happens in one thread, so the event loop never waits for it."""
+
+    def __init__(
+        self,
+        config: Config,
+        state: LearnerState,
+        device: torch.device,
+        thread: WorkerThread,
+        spare: Executor | None,
+        emit: Callable[[Event], None],
+    ) -> None:
+        """Call this in `thread`. `emit` must be safe to call from it."""
+        claim_thread(device, 1)
+        self.thread, self.busy = thread, Stopwatch()
+        self.policy_lag, self.late_steps = 0.0, 0
+        self.metrics: dict[str, float | None] = {}
+        self._config, self._device, self._spare, self._emit = config, device, spare, emit
+        self._learners: dict[str, PolicyLearner] = {}
+        self.state = state
+        """As of the last whole batch. One that is cancelled halfway leaves no mark on it."""
+        for name, weights in state.policies.weights.items():
+            if SNAPSHOT_MARK not in name and name not in config.multi_agent.frozen:
+                self._add_policy(name, Policy.restore(weights))
+        self.state = self._next_state(list(self._learners), batches=0, env_steps=0, updates=0)
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(learner.policy.parameter_count for learner in list(self._learners.values()))
+
+    def encoders(self) -> dict[str, str]:
+        """In words, how each input reaches the network. With several policies, each is named."""
+        return {
+            leaf if len(self._learners) == 1 else f"{name}/{leaf}": words
+            for name, learner in list(self._learners.items())[:_POLICIES_REPORTED]
+            for leaf, words in learner.policy.encoders().items()
+        }
+
+    @property
+    def buffers(self) -> dict[str, EpisodesBuffer]:
+        """The replay of each policy that has one. Use them only in `thread`."""
+        algorithms = {name: learner.algorithm for name, learner in list(self._learners.items())}
+        return {name: a.buffer for name, a in algorithms.items() if isinstance(a, ReplayAlgorithm)}
+
+    async def next_batch(self, queue: Channel[EncodedRollout]) -> list[EncodedRollout]:
+        batch, steps = [], 0
+        while steps < self._config.algorithm.steps_in_batch:
+            batch.append(await queue.receive())
+            steps += batch[-1].env_steps
+        return batch
+
+    async def update(self, batch: list[EncodedRollout]) -> None:
+        """Train on a batch, and move `state` on. Raises `TrainingError` if gradients stay non-finite."""
+        self.busy.set(True)
+        try:
+            self.state = await self.thread.run(self._update, batch)
+        finally:
+            self.busy.set(False)
+
+    def close(self) -> None:
+        for learner in self._learners.values():
+            learner.algorithm.executor.close()
+
+    def _update(self, batch: list[EncodedRollout]) -> LearnerState:
+        new_steps = sum(rollout.env_steps for rollout in batch)
+        release = trim_heap if sum(rollout.size for rollout in batch) > LARGE_BATCH_BYTES else lambda: None
+        parts = self._decoded(batch)
+        batch.clear()
+        joined = {name: drain(pieces, release) for name, pieces in parts.items()}
+        experience = {name: chunks for name, chunks in joined.items() if chunks.steps}
+        lags = [self.state.policies.version - chunks.versions for chunks in experience.values()]
+        if (steps := sum(map(len, lags))) and not self._config.algorithm.plays_back:
+            self.policy_lag = sum(int(lag.sum()) for lag in lags) / steps
+            self.late_steps += sum(int((lag > self._config.algorithm.max_policy_lag).sum()) for lag in lags)
+        with repeatable_convolutions() if self._config.deterministic else nullcontext():
+            updates = [
+                self._learners[name].learn(chunks, self.state.env_steps, new_steps)
+                for name, chunks in experience.items()
+            ]
+        self.metrics = {
+            key if len(self._learners) == 1 else f"{name}/{key}": value
+            for name, learner in list(self._learners.items())[:_POLICIES_REPORTED]
+            for key, value in learner.metrics.items()
+        }
+        changed = list(experience)
+        del joined, experience
+        release()
+        return self._next_state(changed, batches=1, env_steps=new_steps, updates=max(updates, default=0))
+
+    def _decoded(self, batch: list[EncodedRollout]) -> dict[str, list[Chunks]]:
+        parts = defaultdict(list)
+        for name, spec, message in (item for rollout in batch for item in rollout.messages):
+            if name not in self._learners:
+                self._add_policy(
+                    name, Policy(spec, self.state.policies.policy_spec, policy_seed(self._config.seed, name))
+                )
+            elif difference := replace(self._learners[name].policy.spec, width=spec.width).difference(spec):
+                raise ConfigError(
+                    f"the agents of the policy {name!r} must have the same spaces: {difference}"
+                )
+            parts[name].append(decode(message))
+        return parts
+
+    def _add_policy(self, name: str, policy: Policy) -> None:
+        seed = derive_seed(policy_seed(self._config.seed, name), Stream.LEARNER)
+        self._learners[name] = learner = PolicyLearner(
+            Setup(self._config, policy, self._device, seed, self.state.env_steps, self._emit, self._spare)
+        )
+        if name in self.state.algorithms:
+            learner.restore(self.state.algorithms[name])
+        if learner.algorithm.wants_every_core and self._device.type == "cpu":
+            torch.set_num_threads(usable_cores())
+
+    def _next_state(self, changed: list[str], *, batches: int, env_steps: int, updates: int) -> LearnerState:
+        before, settings = self.state, self._config.multi_agent
+        version, env_steps = before.policies.version + batches, before.env_steps + env_steps
+        weights, algorithms = before.policies.weights.copy(), before.algorithms.copy()
+        for name in changed:
+            learner = self._learners[name]
+            learner.algorithm.prepare_to_act(env_steps)
+            weights[name], algorithms[name] = learner.policy.snapshot(), learner.state()
+        has_pool = any(SNAPSHOT_MARK in name for name in weights)
+        if settings.self_play and (not has_pool or (batches and version % settings.snapshot_batches == 0)):
+            weights = with_snapshot(
+                weights, [name for name in self._learners if name in weights], version, settings.pool_size
+            )
+        policies = replace(before.policies, version=version, weights=weights)
+        return LearnerState(policies, algorithms, env_steps, before.updates + updates)
+
+
+@asynccontextmanager
+async def open_learner(
+    config: Config, state: LearnerState, device: torch.device, emit: Callable[[Event], None]
+) -> AsyncIterator[Learner]:
+    spare = ThreadPoolExecutor(1, "asyncrl-spare", claim_thread, (device, 1))
+    with spare, WorkerThread("learner") as thread:
+        has_core = device.type == "cpu" and usable_cores() > 1
+        learner = await thread.run(Learner, config, state, device, thread, spare if has_core else None, emit)
+        try:
+            yield learner
+        finally:
+            learner.close()
+
+
+def with_snapshot(
+    weights: dict[str, Weights], names: list[str], version: int, pool_size: int
+) -> dict[str, Weights]:
+    """Add a snapshot of these policies. If the pool is full, the one whose neighbours are closest leaves.
+
+    So the pool stays spread over the whole run, and the policy cannot forget how to beat its early selves.
+    """
+    weights = weights | {f"{name}{SNAPSHOT_MARK}{version}": weights[name] for name in names}
+    versions = sorted({int(name.partition(SNAPSHOT_MARK)[2]) for name in weights if SNAPSHOT_MARK in name})
+    while len(versions) > pool_size:
+        _, place = min((versions[i + 1] - versions[i - 1], i) for i in range(1, len(versions) - 1))
+        leaving = f"{SNAPSHOT_MARK}{versions.pop(place)}"
+        weights = {name: kept for name, kept in weights.items() if not name.endswith(leaving)}
+    return weights

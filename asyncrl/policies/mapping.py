@@ -1,0 +1,170 @@
+"""Which policy plays which agent."""
+
+import re
+import zlib
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import msgspec
+
+from asyncrl.config import Config
+from asyncrl.config.imports import load, signature_of
+from asyncrl.envs.spaces import EnvSpec
+from asyncrl.errors import ConfigError
+from asyncrl.policies.policy import Policy
+from asyncrl.policies.weights import SNAPSHOT_MARK, PolicySpec, PolicyWeights, Weights
+from asyncrl.seeding import Stream, derive_seed
+
+RANDOM = "random"
+OPPONENT = "opponent"
+"""Marks the policies that were loaded for `evaluation.opponent`."""
+
+_SETTING = "multi_agent.policy_mapping"
+
+
+class GameAssignment(msgspec.Struct):
+    """What is settled at the start of one game."""
+
+    episode_id: int
+    policies: PolicyWeights
+    side: frozenset[str] | None = None
+    """The agents that the run's own policies play, if the others have an opponent."""
+    opponent: str = ""
+
+
+class PolicyMapper:
+    def __init__(self, config: Config, spec: EnvSpec, *, in_evaluation: bool = False) -> None:
+        """Raises `ConfigError` for settings that do not fit the env's agents."""
+        self._settings = settings = config.multi_agent
+        self._agents, self._seed = spec.agents or {}, config.seed
+        self._mapping = load(
+            _SETTING, settings.policy_mapping, {name: name for name in ("by_spaces", "per_agent")}
+        )
+        self._takes_id = _takes_two(self._mapping)
+        self._shared_names = _shared_names(self._agents)
+        self._opponent = (config.evaluation.opponent or RANDOM * settings.self_play) if in_evaluation else ""
+        self._self_play = settings.self_play and not in_evaluation
+        self._sides = [frozenset(side) for side in settings.sides or [[agent] for agent in self._agents]]
+        if (settings.self_play or config.evaluation.opponent) and len(self._sides) < 2:
+            raise ConfigError(
+                "an opponent needs two sides: give the env possible_agents, or set multi_agent.sides"
+            )
+        for agent in frozenset().union(*self._sides) - self._agents.keys() if self._agents else ():
+            raise ConfigError(f"multi_agent.sides names {agent!r}, and the agents are {list(self._agents)}")
+        for key in self._mapping if isinstance(self._mapping, Mapping) and self._agents else ():
+            if not any(agent == key or fnmatchcase(agent, key) for agent in self._agents):
+                raise ConfigError(f"{_SETTING} names {key!r}, and the agents are {list(self._agents)}")
+
+    def roles(self) -> dict[str, str]:
+        """The policy of each of the `possible_agents`."""
+        return {agent: self._own_policy(agent, spec, 0) for agent, spec in self._agents.items()}
+
+    def learns(self, name: str) -> bool:
+        return SNAPSHOT_MARK not in name and name not in self._settings.frozen
+
+    def begin(self, episode_id: int, episode_seed: int, policies: PolicyWeights) -> GameAssignment:
+        """The side and the opponent follow from the episode's seed, so evaluations have the same games."""
+        if not (self._self_play or self._opponent):
+            return GameAssignment(episode_id, policies)
+        dice, side = divmod(episode_seed, len(self._sides))
+        opponent = self._opponent
+        if self._self_play:
+            marks = sorted({name.partition(SNAPSHOT_MARK)[2] for name in policies.weights} - {""}) or [RANDOM]
+            opponent = marks[dice % len(marks)]
+        return GameAssignment(episode_id, policies, self._sides[side], opponent)
+
+    def policy_for(self, cast: GameAssignment, agent: str, spec: EnvSpec) -> str:
+        name = self._own_policy(agent, spec, cast.episode_id)
+        if cast.side is None or agent in cast.side:
+            return name
+        if self._self_play:
+            snapshot = f"{name}{SNAPSHOT_MARK}{cast.opponent}"
+            return snapshot if snapshot in cast.policies.weights else name
+        if self._settings.frozen.get(cast.opponent, RANDOM) != RANDOM:
+            return cast.opponent
+        is_random = RANDOM in (cast.opponent, self._settings.frozen.get(cast.opponent))
+        return f"{name}{SNAPSHOT_MARK}{RANDOM if is_random else OPPONENT}"
+
+    def is_random(self, name: str) -> bool:
+        return name.endswith(SNAPSHOT_MARK + RANDOM) or self._settings.frozen.get(name) == RANDOM
+
+    def weights_for(self, name: str, spec: EnvSpec, policies: PolicyWeights) -> Weights:
+        if self.is_random(name):
+            policy = Policy(spec, PolicySpec(), 0)
+            policy.explore(1.0)
+            return policy.snapshot()
+        if name in policies.weights:
+            return policies.weights[name]
+        if name.endswith(SNAPSHOT_MARK + OPPONENT):
+            loaded = {
+                key: weights
+                for key, weights in policies.weights.items()
+                if key.endswith(SNAPSHOT_MARK + OPPONENT)
+            }
+            return only_fit(loaded, spec, "evaluation.opponent")
+        if self._agents and not policies.roles:  # one policy, given for all the agents
+            return only_fit(policies.weights, spec, "the policy given")
+        return Policy(spec, policies.policy_spec, policy_seed(self._seed, name)).snapshot()
+
+    def _own_policy(self, agent: str, spec: EnvSpec, episode_id: int) -> str:
+        mapping = self._mapping
+        name: Any
+        if mapping == "by_spaces":
+            return self._shared_names.get(agent) or _name_by_spaces(spec)
+        if mapping == "per_agent":
+            name = agent
+        elif isinstance(mapping, Mapping):
+            name = mapping.get(agent) or next(
+                (v for key, v in mapping.items() if fnmatchcase(agent, key)), None
+            )
+        else:
+            try:
+                name = mapping(agent, episode_id) if self._takes_id else mapping(agent)
+            except Exception as error:
+                raise ConfigError(f"{_SETTING} raised {error!r} for the agent {agent!r}") from error
+        if not isinstance(name, str) or not name or SNAPSHOT_MARK in name:
+            raise ConfigError(
+                f"{_SETTING} gives {name!r} for the agent {agent!r}: expected a name, without an @"
+            )
+        return name
+
+
+def policy_seed(seed: int, name: str) -> int:
+    """A runner and the learner that meet a new policy on their own both start it with the same weights."""
+    return derive_seed(seed, Stream.LEARNER, 0, zlib.crc32(name.encode(errors="replace")))
+
+
+def only_fit(candidates: Mapping[str, Weights], spec: EnvSpec, source: str) -> Weights:
+    fitting = [weights for weights in candidates.values() if weights.spec == spec]
+    if len(fitting) != 1:
+        observing = ", ".join(map(str, spec.observation.leaves))
+        raise ConfigError(
+            f"{source} has {len(fitting)} policies for {observing}: give it the same name as ours"
+        )
+    return fitting[0]
+
+
+def _takes_two(function: Any) -> bool:
+    try:
+        signature_of(function).bind(None, None)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _shared_names(agents: Mapping[str, EnvSpec]) -> dict[str, str]:
+    """`player_0` and `player_1` share `player`. Where that is ambiguous, the first agent gives the name."""
+    firsts = {
+        agent: next(other for other in agents if agents[other] == spec) for agent, spec in agents.items()
+    }
+    stems = {
+        first: re.sub(r"[\W_]*\d*$", "", first).replace(SNAPSHOT_MARK, "") or "agent"
+        for first in firsts.values()
+    }
+    clear = {first: stem for first, stem in stems.items() if list(stems.values()).count(stem) == 1}
+    return {agent: clear.get(first, first.replace(SNAPSHOT_MARK, "")) for agent, first in firsts.items()}
+
+
+def _name_by_spaces(spec: EnvSpec) -> str:
+    return f"spaces_{zlib.crc32(msgspec.msgpack.encode(spec)):08x}"

@@ -1,0 +1,52 @@
+"""The run's side of the monitor: it keeps `status.json` fresh, and takes commands."""
+
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import anyio
+import msgspec
+
+from asyncrl.actors.thread import WorkerThread
+from asyncrl.live import STATUS_FILE, Command, CommandBox, Status
+from asyncrl.runs.usage import UsageMeter
+
+_INTERVAL_S = 0.5
+_SLOTS_AN_INTERVAL = 256
+
+
+class ControlServer:
+    def __init__(self, run_dir: Path, meter: UsageMeter) -> None:
+        self._path, self._box, self._meter = run_dir / STATUS_FILE, CommandBox(run_dir), meter
+
+    async def serve(
+        self, read: Callable[[], Status], obey: Callable[[Command], Coroutine[Any, Any, None]]
+    ) -> None:
+        """Runs until it is cancelled, and leaves the last status behind."""
+        with WorkerThread("desk") as thread:
+            try:
+                with suppress(OSError):
+                    await thread.run(self._box.open)
+                async with anyio.create_task_group() as group:
+                    while True:
+                        status = read()
+                        for command in await thread.run(self._exchange, status):
+                            group.start_soon(obey, command)
+                        await anyio.sleep(_INTERVAL_S * (1 + (len(status.slots) > _SLOTS_AN_INTERVAL)))
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await thread.run(self._box.close)
+
+    def _write(self, status: Status) -> None:
+        partial = self._path.with_name(f".{STATUS_FILE}.partial")
+        with suppress(OSError):  # a full disk costs the view, not the run
+            partial.write_bytes(msgspec.json.encode(status))
+            partial.replace(self._path)
+
+    def _exchange(self, status: Status) -> list[Command]:
+        self._write(status)
+        self._meter.refresh()
+        with suppress(OSError):
+            return self._box.take()
+        return []

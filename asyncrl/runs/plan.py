@@ -1,0 +1,197 @@
+"""What is settled once the first env is built: the defaults that depend on it, and the starting state."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import anyio
+import torch
+from msgspec import Struct
+from msgspec.structs import replace
+
+from asyncrl.algorithms.reward_scale import REWARD_STATE
+from asyncrl.config import Config, ReplaySettings
+from asyncrl.config.algorithms import FEW_AGENTS
+from asyncrl.config.serialization import record_of
+from asyncrl.config.unused import unused_settings
+from asyncrl.envs.hosts.messages import EnvTraits
+from asyncrl.envs.identities import EnvIdentities
+from asyncrl.envs.spaces import EnvSpec
+from asyncrl.errors import ConfigError
+from asyncrl.events import Event, Note, RunWarning
+from asyncrl.learner import Learner, LearnerState, open_learner
+from asyncrl.machine import free_bytes
+from asyncrl.policies.heads import with_default_sizes
+from asyncrl.policies.policy import Policy
+from asyncrl.policies.weights import SINGLE_POLICY, PolicySpec, PolicyWeights, Weights
+from asyncrl.runs.changes import Changes, by_path
+from asyncrl.runs.checkpoints.resuming import History, check_spaces, with_stored_sizes
+from asyncrl.runs.checkpoints.saving import learner_state_from
+from asyncrl.runs.initial_policies import evaluation_opponents, initial_policies
+
+_FEWEST_STEPS_AN_ENV = 4
+
+
+class RunPlan(Struct):
+    config: Config
+    """With the defaults that depend on the env filled in."""
+    record: bytes
+    changes: Changes
+    state: LearnerState
+    opponents: dict[str, Weights]
+    envs: int
+    step_bytes: int
+    problem: str | None
+    """With the env, where an earlier release has let the run begin all the same."""
+
+    @property
+    def batches(self) -> int | None:
+        """Those to do in this launch, if `stop.env_steps` is set."""
+        return _batches_left(self.config, self.state)
+
+    @property
+    def trains(self) -> bool:
+        return self.batches != 0
+
+    def remarks(self) -> Iterator[Event]:
+        algorithm, budget = self.config.algorithm, self.config.stop.env_steps
+        if self.problem is not None:
+            yield RunWarning(message=self.problem)
+        if self.changes:
+            yield Note(message=f"changed since the run was last trained: {self.changes}")
+        if not self.trains:
+            done = f"the run has {self.state.env_steps:,} steps, and stop.env_steps is {budget:,}"
+            advice = "Raise that to go on, or use another run_dir to start afresh"
+            yield RunWarning(message=f"nothing was left to train: {done}. {advice}")
+        elif getattr(algorithm, "warmup_steps", 0) >= (budget or math.inf):
+            yield RunWarning(
+                message="nothing will be trained: stop.env_steps is within algorithm.warmup_steps"
+            )
+        is_on_policy = not isinstance(algorithm, ReplaySettings)
+        if is_on_policy and algorithm.steps_in_batch < _FEWEST_STEPS_AN_ENV * self.envs:
+            yield Note(
+                message="algorithm.batch_steps leaves each env so few steps that advantages cannot look ahead"
+            )
+        for message in unused_settings(self.config):
+            yield Note(message=message)
+
+
+def plan_run(config: Config, spec: EnvSpec, traits: EnvTraits, history: History, *, atari: bool) -> RunPlan:
+    """Blocks on the disk. Raises `ConfigError` if the run cannot begin, or cannot continue what is stored."""
+    stored = history.latest
+    if stored is not None:
+        check_spaces(stored, spec, traits)
+    if traits.problem is not None and history.measures_scales:
+        raise ConfigError(traits.problem)
+    config = resolved(config, spec, traits, history, atari=atari)
+    record = record_of(config)
+    changes = Changes(by_path(history.settings), by_path(record))
+    if stored is None:
+        state = LearnerState(initial_policies(config, spec))
+    else:
+        state = learner_state_from(stored, config)
+        state = replace(state, policies=initial_policies(config, spec, state.policies))
+        if changes.of_env and _batches_left(config, state) != 0:
+            state = _without_reward_scales(state)
+    size = step_bytes(state.policies, traits)
+    check_room_for_batches(config, size)
+    opponents, envs = evaluation_opponents(config), training_envs(config, spec)
+    return RunPlan(config, record, changes, state, opponents, envs, size, traits.problem)
+
+
+def _batches_left(config: Config, state: LearnerState) -> int | None:
+    if (budget := config.stop.env_steps) is None:
+        return None
+    return max(0, math.ceil((budget - state.env_steps) / config.algorithm.steps_in_batch))
+
+
+def _without_reward_scales(state: LearnerState) -> LearnerState:
+    algorithms = {
+        policy: {name: array for name, array in arrays.items() if not name.startswith(REWARD_STATE)}
+        for policy, arrays in state.algorithms.items()
+    }
+    return replace(state, algorithms=algorithms)
+
+
+class RunSize(Struct):
+    encoders: dict[str, str]
+    parameters: int
+    batch_steps: int
+    batch_bytes: int
+    checkpoint_bytes: int
+
+
+def measure_run(config: Config, spec: EnvSpec, traits: EnvTraits, *, atari: bool) -> RunSize:
+    """Build a new run's learner, on the CPU, to see its size. Raises `ConfigError` as the run would."""
+    config = resolved(config, spec, traits, History(), atari=atari)
+    state = LearnerState(initial_policies(config, spec))
+    batch_steps, size = config.algorithm.steps_in_batch, step_bytes(state.policies, traits)
+    check_room_for_batches(config, size)
+
+    async def build() -> Learner:
+        async with open_learner(config, state, torch.device("cpu"), lambda _: None) as learner:
+            return learner
+
+    learner = anyio.run(build)
+    return RunSize(
+        learner.encoders(), learner.parameter_count, batch_steps, batch_steps * size, learner.state.nbytes
+    )
+
+
+def training_envs(config: Config, spec: EnvSpec) -> int:
+    """This differs from `runners.num_envs` where VectorEnvs do not fit into that."""
+    rosters = [] if config.algorithm.plays_back else EnvIdentities.for_training(config, config.seed)
+    return sum(len(roster.slots(spec.width)) for roster in rosters)
+
+
+def resolved(config: Config, spec: EnvSpec, traits: EnvTraits, history: History, *, atari: bool) -> Config:
+    """A resumed run keeps its encoders, and the sizes of its batches while it keeps its number of envs."""
+    config = with_stored_sizes(config, history.latest)
+    given = _with_earlier_sizes(config, by_path(history.settings))
+    policy_spec = PolicySpec.of(config, measures_scales=history.measures_scales)
+    images = any(
+        policy_spec.observed(agent.observation).has_images for agent in (spec.agents or {"": spec}).values()
+    )
+    envs, agents = training_envs(config, spec), traits.agents_at_once
+    algorithm = given.resolved_algorithm(images=images, atari=atari, envs=envs, agents=agents)
+    if spec.agents is None:
+        return replace(config, algorithm=algorithm, model=with_default_sizes(policy_spec, spec).model)
+    if agents > FEW_AGENTS and getattr(given.algorithm, "minibatch_size", 0) is None:
+        algorithm = replace(algorithm, minibatch_size=None)  # it follows the agents that do act
+    return replace(config, algorithm=algorithm)
+
+
+def step_bytes(policies: PolicyWeights, traits: EnvTraits) -> int:
+    """About what one env step takes in a batch."""
+    names = [name for name in policies.roles.values() or [SINGLE_POLICY] if name in policies.weights]
+    kinds = [(policies.weights[name].spec, policies.weights[name].policy_spec) for name in names]
+    sizes: list[int] = []
+    for place, kind in enumerate(kinds):
+        first = kinds.index(kind)  # a thousand agents are seldom of more than a few kinds
+        sizes.append(sizes[first] if first < place else Policy(*kind, seed=None).step_bytes)
+    return sum(sorted(sizes, reverse=True)[: traits.agents_at_once])
+
+
+def check_room_for_batches(config: Config, step_bytes: int) -> None:
+    """Raises `ConfigError` if those that the lag allows, and one more, would not fit in memory."""
+    batch_steps, batches = config.algorithm.steps_in_batch, min(config.algorithm.max_policy_lag, 1) + 2
+    needed, free = batches * batch_steps * step_bytes, free_bytes()
+    if needed > free:
+        raise ConfigError(
+            f"algorithm.batch_steps = {batch_steps}: with {step_bytes / 1e6:,.2f} MB in each step, {batches} "
+            f"batches need {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB of memory is free. Up to "
+            f"{free // (batches * step_bytes):,} steps would fit; or make the observations smaller"
+        )
+
+
+def _with_earlier_sizes(config: Config, earlier: dict[str, Any]) -> Config:
+    algorithm = config.algorithm
+    if algorithm.batch_steps is not None or earlier.get("runners.num_envs") != config.runners.num_envs:
+        return config
+    unset = [key for key in ("batch_steps", "minibatch_size") if getattr(algorithm, key, 0) is None]
+    with suppress(ConfigError):  # a minibatch that has been given since may not fit
+        return replace(
+            config, algorithm=replace(algorithm, **{key: earlier.get(f"algorithm.{key}") for key in unset})
+        )
+    return config

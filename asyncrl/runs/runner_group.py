@@ -1,0 +1,181 @@
+"""The training runners, each under a supervisor."""
+
+import math
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from statistics import fmean
+
+import anyio
+import torch
+
+from asyncrl.actors.channel import Channel, Gate, Latest, Stopwatch
+from asyncrl.actors.supervisor import supervise
+from asyncrl.actors.thread import run_in_thread
+from asyncrl.callbacks import Hooks
+from asyncrl.config import Config, ReplaySettings
+from asyncrl.envs.hosts.messages import EnvTraits
+from asyncrl.envs.identities import EnvIdentities
+from asyncrl.envs.pool import open_pool
+from asyncrl.envs.spaces import EnvSpec
+from asyncrl.episodes.chunks import LARGE_BATCH_BYTES
+from asyncrl.errors import ConfigError, EnvError, RunnerLost
+from asyncrl.events import Event, RunnerRestart, RunWarning
+from asyncrl.policies.weights import PolicyWeights
+from asyncrl.remote import cluster
+from asyncrl.remote.dispatcher import Dispatcher
+from asyncrl.remote.processes import open_process
+from asyncrl.runners.collector import EncodedRollout
+from asyncrl.runners.playback import check_recording, play_back
+from asyncrl.runners.rate_limiter import RateLimiter
+from asyncrl.runners.runner import RunnerChannels, RunnerHandle, runner_class, work
+from asyncrl.runs.curriculum import Curriculum
+from asyncrl.runs.episode_stats import EpisodeStats
+from asyncrl.runs.launchers import Launchers
+from asyncrl.seeding import Stream, derive_seed
+
+_ATTEMPTS = 3
+_REST_S = 1.0
+_POLL_S = 0.005
+
+Life = Callable[[EnvIdentities, RunnerChannels], Awaitable[None]]
+
+
+class RunnerGroup:
+    """A runner that fails starts again, with new envs and the current weights, while the others go on."""
+
+    def __init__(
+        self,
+        config: Config,
+        launchers: Launchers,
+        device: torch.device,
+        seed: int,
+        stats: EpisodeStats,
+        hooks: Hooks,
+        emit: Callable[[Event], None],
+    ) -> None:
+        self.spec: Latest[EnvSpec] = Latest()
+        """Known once the first env is built."""
+        self.policies: Latest[PolicyWeights] = Latest()
+        """The runners wait for the first weights, and then pick up each new version."""
+        self.gate = Gate()
+        self.traits = EnvTraits()
+        self.rate_limiter = RateLimiter()
+        self.queue: Channel[EncodedRollout] = Channel(steps=math.inf, size=config.runners.queue_mb * 1e6)
+        self.stations: list[RunnerHandle] = []
+        """One for each healthy runner."""
+        self.hooks = hooks
+        self._config, self._launchers, self._device, self._seed, self._emit = (
+            config,
+            launchers,
+            device,
+            seed,
+            emit,
+        )
+        rosters = EnvIdentities.for_training(config, seed)
+        shared = self.policies, self.rate_limiter, self.queue, self.gate, stats, hooks, emit
+        self._order = stats.order
+        self._channels = {
+            roster: RunnerChannels(*shared, partial(self._join, roster), Stopwatch()) for roster in rosters
+        }
+        self._at_work = len(rosters)
+        self.curriculum = Curriculum(rosters, self.stations)
+        runner_class(config)  # so that a bad one is refused before any env is built
+
+    @property
+    def paused(self) -> bool:
+        return "pause" in self.gate.reasons
+
+    @property
+    def acting_s(self) -> float:
+        return fmean(channels.busy.seconds for channels in self._channels.values())
+
+    def start(self, policies: PolicyWeights, batch_steps: int, batches: int | None, step_bytes: int) -> None:
+        """Let the runners step. The size of a batch may depend on the env, so it comes only now."""
+        config = self._config
+        max_lag = 0 if config.deterministic else config.algorithm.max_policy_lag
+        # A large batch waits in the runners, who hold it anyway, so that it is not held twice.
+        usual_steps = 1 if batch_steps * step_bytes > LARGE_BATCH_BYTES else (max_lag + 1) * batch_steps
+        self.queue.set_limits(steps=config.runners.queue_steps or usual_steps)
+        self.policies.publish(policies)
+        self.rate_limiter.start(batch_steps, max_lag, batches)
+
+    async def run(self) -> None:
+        """Runs until it is cancelled. Raises once no runner can go on."""
+        config, launcher = self._config, self._launchers.training
+        if isinstance(config.algorithm, ReplaySettings) and config.algorithm.plays_back:
+            await self._play_back(config.algorithm)
+        life: Life = partial(work, config, launcher, self._device)
+        on_ray = config.runners.placement == "ray"
+        if config.runners.placement != "task":
+            life = Dispatcher(
+                config, launcher, self._device, cluster.open_actor if on_ray else open_process
+            ).work
+        async with cluster.connected() if on_ray else nullcontext(), anyio.create_task_group() as group:
+            for roster in self._channels:
+                group.start_soon(self._supervise, roster, life)
+
+    async def come_to_rest(self) -> None:
+        """With the gate closed, wait for the env calls in progress, but not for one that is stuck."""
+        with anyio.move_on_after(_REST_S):
+            while not all(station.settled for station in self.stations):
+                await anyio.sleep(_POLL_S)
+
+    async def _supervise(self, roster: EnvIdentities, life: Life) -> None:
+        worker_index = roster[0].worker_index
+
+        def on_restart(error: Exception) -> None:
+            roster.renew_all()
+            self._emit(RunnerRestart.after(error, worker_index=worker_index))
+
+        try:
+            await supervise(
+                partial(life, roster, self._channels[roster]),
+                progress=lambda: self._channels[roster].sent,
+                on_restart=on_restart,
+                attempts=_ATTEMPTS,
+            )
+        except RunnerLost as error:
+            raise RunnerLost(f"runner {worker_index} was lost {_ATTEMPTS} times in a row: {error}") from None
+        except EnvError as error:
+            self._at_work -= 1
+            if not self._at_work or not self._config.faults.restart_envs:
+                raise
+            if roster[0].recreated_worker:
+                self._emit(
+                    RunWarning(message=f"the run goes on without runner {worker_index}, where {error}")
+                )
+                return
+            # If another runner's envs work, this was an outage and not a bug, so it is tried again.
+            while not self.rate_limiter.env_steps:
+                await anyio.sleep(_POLL_S)
+            self._at_work += 1
+            on_restart(error)
+            await self._supervise(roster, life)
+
+    async def _play_back(self, settings: ReplaySettings) -> None:
+        """One evaluation env is built first, since only an env knows its spaces."""
+        config = self._config.for_evaluation()
+        roster = EnvIdentities.for_evaluation(1, self._config.runners, self._seed)
+        async with open_pool(config, roster, self._launchers.evaluation, self._emit) as pool:
+            spec, self.traits = pool.spec, pool.traits
+        if spec.agents is not None:
+            raise ConfigError("algorithm.recording needs an env with one agent")
+        await run_in_thread(check_recording, settings, spec)
+        self.spec.publish(spec)
+        first_id = derive_seed(self._seed, Stream.EPISODE_IDS) << 32
+        await play_back(settings, first_id, next(iter(self._channels.values())))
+
+    @contextmanager
+    def _join(self, roster: EnvIdentities, station: RunnerHandle) -> Iterator[None]:
+        if difference := (self.spec.value or station.spec).difference(station.spec):
+            raise ConfigError(f"all sub-envs must have the same spaces and size: {difference}")
+        self.traits = station.traits
+        self.spec.publish(station.spec)
+        self.stations.append(station)
+        self._order.join(slots := roster.slots(station.spec.width))
+        try:
+            yield
+        finally:
+            self.stations.remove(station)
+            self._order.leave(slots)
