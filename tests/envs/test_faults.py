@@ -62,7 +62,7 @@ async def test_one_fault_gives_one_incident_and_rebuilds_only_the_guilty(mode, k
     assert len(earlier) == (phase == "close")
     assert (fault["kind"], fault["phase"], fault["count"]) == (REPORTED_AS[kind], phase, 1)
     assert (fault["env_index"], fault["vector_index"], fault["worker_index"]) == (3, 3, 1)
-    assert kind in ("nan", "exit") or "drills.py" in fault["traceback"]
+    assert kind in ("nan", "exit") or "fault_injection.py" in fault["traceback"]
     assert fault["exit_code"] == {"segfault": -11, "exit": 1, "stall": -9 if host_dies else None}.get(kind)
     lives = Counter(entry["at"][0] for entry in toys.read_ledger(ledger, "create"))
     assert lives == {0: 1, 1: 1, 2: 1 + host_dies, 3: 2}
