@@ -1,7 +1,7 @@
-"""How the agents of a multi-agent env cross the board.
+"""How the observations and actions of a multi-agent env pass through shared memory.
 
 Their number and their spaces may change at any step, so they cannot have rows of their own. Each slot has
-a mailbox instead: the host leaves a `AgentStep` there for each agent, and gets `AgentAction`s back.
+a byte buffer instead: the host writes an `AgentStep` there for each agent, and gets `AgentAction`s back.
 """
 
 import hashlib
@@ -15,7 +15,7 @@ from asyncrl.envs.spaces import MASK_KEY, ChoiceLeaf, EnvSpec
 from asyncrl.envs.validation import BadData, ValueCheck, find_mask, flat_mask, leaf_value
 from asyncrl.episodes.chunks import Array, Columns
 
-AGENT_ACTIONS = "moves"
+AGENT_ACTIONS = "agent_actions"
 """The one action column of a multi-agent env: for each slot, a list of `AgentAction`."""
 
 
@@ -23,20 +23,20 @@ class AgentStep(msgspec.Struct, array_like=True, gc=False):
     """One new observation of one agent."""
 
     life: int
-    """Counts the agents that have joined this episode. One that leaves and returns has a new life."""
+    """Numbers the agents as they join this episode. One that leaves and returns gets a new number."""
     agent: str
-    kind: int
+    codec_key: int
     outcome: int
     reward: float
     observation: bytes
     spec: bytes = b""
-    """Sent with a life's first turn."""
+    """Sent with an agent's first observation."""
 
 
 class AgentAction(msgspec.Struct, array_like=True, gc=False):
     life: int
     agent: str
-    kind: int
+    codec_key: int
     action: bytes
 
 
@@ -48,12 +48,12 @@ class AgentCodec:
         self._no_mask = b"\1" * spec.mask_size
         self.encoded = msgspec.msgpack.encode(spec)
         self.key = int.from_bytes(hashlib.blake2b(self.encoded, digest_size=7).digest())
-        seen = [(leaf.name, leaf.dtype, leaf.shape) for leaf in spec.observation.leaves]
-        self.observation = np.dtype([*seen, (MASK_KEY, "?", (spec.mask_size,))])
+        fields = [(leaf.name, leaf.dtype, leaf.shape) for leaf in spec.observation.leaves]
+        self.observation = np.dtype([*fields, (MASK_KEY, "?", (spec.mask_size,))])
         self._action = np.dtype([(leaf.name, leaf.dtype, leaf.shape) for leaf in spec.action.leaves])
         first = spec.action.leaves[0]
         self._is_discrete = not first.path and not first.shape and isinstance(first, ChoiceLeaf)
-        self._choices: dict[bytes, Any] = {}
+        self._unpacked: dict[bytes, Any] = {}
         """Unpacked actions that cannot be changed, and so can be given again."""
         self._arrays = {
             leaf.name for leaf in spec.action.leaves if leaf.shape or not isinstance(leaf, ChoiceLeaf)
@@ -67,14 +67,14 @@ class AgentCodec:
         return packed
 
     def unpack_action(self, packed: bytes) -> Any:
-        if (action := self._choices.get(packed)) is None:
+        if (action := self._unpacked.get(packed)) is None:
             row = np.frombuffer(packed, self._action)[0]
             parts = {
                 name: np.array(row[name]) if name in self._arrays else row[name] for name in row.dtype.names
             }
             action = self.spec.action.nest(parts)
             if self._is_discrete:
-                self._choices[packed] = action
+                self._unpacked[packed] = action
         return action
 
     def pack_observation(self, observation: Any, info: Any) -> bytes:
@@ -88,35 +88,36 @@ class AgentCodec:
 
 class AgentBuffers:
     def __init__(self, buffers: StepBuffers) -> None:
-        self._memory, self._sizes = buffers.mail.reshape(-1).data, buffers.mail_sizes.data
-        self._room = buffers.mail.shape[1]
+        self._memory, self._sizes = buffers.agent_data.reshape(-1).data, buffers.agent_data_sizes.data
+        self._capacity = buffers.agent_data.shape[1]
 
-    def write(self, slot: int, letters: list[AgentStep] | list[AgentAction]) -> None:
-        message, start = _encode(letters), slot * self._room
-        if len(message) > self._room:
-            raise BadData(
-                f"the agents' observations take {len(message):,} bytes, and the limit is {self._room:,}"
-            )
+    def write(self, slot: int, items: list[AgentStep] | list[AgentAction]) -> None:
+        message, start = _encode(items), slot * self._capacity
+        if len(message) > self._capacity:
+            problem = f"the agents' observations take {len(message):,} bytes"
+            raise BadData(f"{problem}, and the limit is {self._capacity:,}")
         self._memory[start : start + len(message)], self._sizes[slot] = message, len(message)
 
-    def turns(self, slot: int) -> list[AgentStep]:
-        return _decode_turns(self._memory[slot * self._room : slot * self._room + self._sizes[slot]])
+    def read_steps(self, slot: int) -> list[AgentStep]:
+        return _decode_steps(self._memory[slot * self._capacity : slot * self._capacity + self._sizes[slot]])
 
-    def moves(self, slot: int) -> list[AgentAction]:
-        return _decode_moves(self._memory[slot * self._room : slot * self._room + self._sizes[slot]])
+    def read_actions(self, slot: int) -> list[AgentAction]:
+        return _decode_actions(
+            self._memory[slot * self._capacity : slot * self._capacity + self._sizes[slot]]
+        )
 
 
 def write_actions(buffers: StepBuffers, slots: Array, actions: Columns) -> None:
-    """In the slots' rows, or for a multi-agent env in their mailboxes."""
+    """In the slots' rows, or for a multi-agent env in their agent buffers."""
     if AGENT_ACTIONS not in actions:
         for name, column in actions.items():
             buffers.actions[name][slots] = column
         return
-    mailboxes = AgentBuffers(buffers)
-    for slot, moves in zip(slots.tolist(), actions[AGENT_ACTIONS].tolist(), strict=True):
-        mailboxes.write(slot, moves)
+    agent_buffers = AgentBuffers(buffers)
+    for slot, agent_actions in zip(slots.tolist(), actions[AGENT_ACTIONS].tolist(), strict=True):
+        agent_buffers.write(slot, agent_actions)
 
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode_turns = msgspec.msgpack.Decoder(list[AgentStep]).decode
-_decode_moves = msgspec.msgpack.Decoder(list[AgentAction]).decode
+_decode_steps = msgspec.msgpack.Decoder(list[AgentStep]).decode
+_decode_actions = msgspec.msgpack.Decoder(list[AgentAction]).decode

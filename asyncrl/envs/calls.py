@@ -42,8 +42,8 @@ def wrap(value: Any, *, remote: bool) -> bytes | list[Any]:
     return cloudpickle.dumps(value) if remote else [value]
 
 
-def unwrap(parcel: bytes | list[Any]) -> Any:
-    return pickle.loads(parcel) if isinstance(parcel, bytes) else parcel[0]
+def unwrap(payload: bytes | list[Any]) -> Any:
+    return pickle.loads(payload) if isinstance(payload, bytes) else payload[0]
 
 
 def render(env: Any) -> tuple[Any, float]:

@@ -29,7 +29,7 @@ class EnvState:
 
     index: int
     host: Host | None = None
-    state: Health = Health.DOWN
+    health: Health = Health.DOWN
     due: float = 0.0
     """When a member that is down may be built."""
     after_fault: bool = False
@@ -47,10 +47,10 @@ class EnvState:
         else:
             hopeless = failures >= _ATTEMPTS_BEFORE_RETIRING
         if hopeless:
-            self.state = Health.RETIRED
+            self.health = Health.RETIRED
 
     @property
-    def never_starts(self) -> bool:
+    def never_started(self) -> bool:
         return not self.has_worked and self.backoff.failures >= FIRST_ATTEMPTS
 
 

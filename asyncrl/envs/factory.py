@@ -52,17 +52,15 @@ class EnvFactory:
             return is_async_env(factory) or inspect.iscoroutinefunction(factory)
         mentioned = inspect.getclosurevars(factory)
         values = (*mentioned.nonlocals.values(), *mentioned.globals.values())
-        return inspect.iscoroutinefunction(factory) or any(
-            isinstance(v, type) and is_async_env(v) for v in values
-        )
+        classes = (value for value in values if isinstance(value, type))
+        return inspect.iscoroutinefunction(factory) or any(map(is_async_env, classes))
 
     @property
     def step_limit(self) -> int | None:
         """`max_episode_steps`, unless gymnasium.make or the factory itself is given that keyword."""
         factory = self._target
-        if isinstance(factory, Registration) or (limit := self.env_config.get(_LIMIT)) is None:
-            return None
-        if _takes_limit(factory):
+        limit = self.env_config.get(_LIMIT)
+        if isinstance(factory, Registration) or limit is None or _takes_limit(factory):
             return None
         if not isinstance(limit, Real) or not float(limit).is_integer() or float(limit) < 1:
             raise ConfigError(f"env_config.{_LIMIT} = {limit!r}: expected a whole number, 1 or more")
@@ -130,10 +128,9 @@ class EnvFactory:
         except TypeError as error:
             takes = ", ".join(signature.parameters) or "no arguments"
             problem = f"env_config does not suit {name_of(self.env)}, which takes {takes}: {error}"
-            hint = ". To get all of env_config as one dict, name the parameter config" * (
-                "missing" in str(error)
-            )
-            raise ConfigError(problem + hint) from None
+            if "missing" in str(error):
+                problem += ". To get all of env_config as one dict, name the parameter config"
+            raise ConfigError(problem) from None
 
 
 def _context_parameter(factory: Callable[..., Any]) -> inspect.Parameter | None:
@@ -208,14 +205,12 @@ def resolve(name: str) -> Registration | Callable[..., Any]:
         factory: Any = reduce(getattr, item.split("."), module)
     except AttributeError:
         if item.replace(".", "").isidentifier() and not _find_id(item):
-            raise ConfigError(
-                f"env {name!r}: {location} has no {item!r}{suggest(item, dir(module))}"
-            ) from None
+            hint = suggest(item, dir(module))
+            raise ConfigError(f"env {name!r}: {location} has no {item!r}{hint}") from None
         return _registration(item)
     if not callable(factory):
-        raise ConfigError(
-            f"env {name!r} is a {type(factory).__name__}: name a class or function that builds an env"
-        )
+        fix = "name a class or function that builds an env"
+        raise ConfigError(f"env {name!r} is a {type(factory).__name__}: {fix}")
     return factory  # type: ignore[no-any-return]
 
 

@@ -1,4 +1,4 @@
-"""Faults on purpose, for tests, demos and drills. Importing this registers `FlakyCartPole-v1`."""
+"""Faults on purpose, for tests and demos. Importing this registers `FlakyCartPole-v1`."""
 
 import ctypes
 import os
@@ -19,7 +19,7 @@ from asyncrl.envs.context import EnvContext
 from asyncrl.errors import ConfigError
 from asyncrl.events import FaultPhase
 
-Kind = Literal["crash", "stall", "segfault", "exit", "nan"]
+_InjectedKind = Literal["crash", "stall", "segfault", "exit", "nan"]
 
 _A_YEAR_S = 365 * 24 * 3600.0
 
@@ -29,14 +29,14 @@ class InjectedFault(RuntimeError):
 
 
 class Fault(Struct, frozen=True):
-    """What goes wrong, and when. It strikes where all of the conditions that are given hold."""
+    """What goes wrong, and when. It occurs where all of the conditions that are given hold."""
 
-    kind: Kind = "crash"
-    """crash raises; stall sleeps; segfault and exit end the process; nan spoils the reward or observation."""
+    kind: _InjectedKind = "crash"
+    """crash raises; stall sleeps; segfault and exit end the process; nan replaces a reward or observation."""
     phase: FaultPhase = "step"
     probability: float = 1.0
     at_call: int | None = None
-    """Only at this call of its phase in an instance's life, from 1."""
+    """Only at this call of its phase in each instance, from 1."""
     slots: Collection[int] | None = None
     """Only in the sub-envs with these values of `env_index`."""
     lives: int | None = None
@@ -44,11 +44,9 @@ class Fault(Struct, frozen=True):
     stall_s: float = _A_YEAR_S
 
     def __post_init__(self) -> None:
-        for name, allowed in (("kind", get_args(Kind)), ("phase", get_args(FaultPhase))):
-            if getattr(self, name) not in allowed:
-                raise ConfigError(
-                    f"a fault's {name} is {getattr(self, name)!r}: expected {' or '.join(allowed)}"
-                )
+        for name, allowed in (("kind", get_args(_InjectedKind)), ("phase", get_args(FaultPhase))):
+            if (value := getattr(self, name)) not in allowed:
+                raise ConfigError(f"a fault's {name} is {value!r}: expected {' or '.join(allowed)}")
         if not 0 <= self.probability <= 1:
             raise ConfigError(f"a fault's probability is {self.probability!r}: expected a number from 0 to 1")
         if self.kind == "nan" and self.phase not in ("step", "reset"):
@@ -58,16 +56,16 @@ class Fault(Struct, frozen=True):
 def inject_faults(
     env: Any, *faults: Fault, context: EnvContext | None = None, seed: int | None = None
 ) -> Any:
-    """Wrap a gymnasium, PettingZoo or async env, so that it suffers `faults`. Those of "create" strike here.
+    """Wrap a gymnasium, PettingZoo or async env, so that it suffers `faults`. Those of "create" occur here.
 
-    `context` is needed for faults that name `slots` or `lives`. The dice follow from `seed` and the
-    context, so that a run is repeatable and yet each instance has luck of its own.
+    `context` is needed for faults that name `slots` or `lives`. The random numbers follow from `seed` and
+    the context, so that a run is repeatable and yet each instance fails at different times.
     """
-    striker = _Striker(faults, context, seed)
+    injector = _Injector(faults, context, seed)
     if not is_async_env(env):
-        striker.strike("create")
-        return _FaultySync(env, striker) if is_multi_agent(env) else _FaultyEnv(env, striker)
-    return _build_async(env, striker) if striker.covers("create") else _FaultyAsyncEnv(env, striker)
+        injector.inject("create")
+        return _FaultySync(env, injector) if is_multi_agent(env) else _FaultyEnv(env, injector)
+    return _build_async(env, injector) if injector.has_faults_in("create") else _FaultyAsyncEnv(env, injector)
 
 
 def flaky_cartpole(context: EnvContext | None = None, **options: Any) -> Any:
@@ -79,14 +77,13 @@ def _flaky_cartpole(
     context: EnvContext | None,
     step_probability: float = 0.001,
     reset_probability: float = 0.0,
-    kind: Kind = "crash",
+    kind: _InjectedKind = "crash",
     render_mode: str | None = None,
     **unknown: Any,
 ) -> Any:
     if unknown.keys() - {"max_episode_steps"}:
-        raise ConfigError(
-            f"FlakyCartPole takes step_probability, reset_probability and kind, not {[*unknown]}"
-        )
+        known = "step_probability, reset_probability and kind"
+        raise ConfigError(f"FlakyCartPole takes {known}, not {[*unknown]}")
     env = CartPoleEnv(render_mode=render_mode)
     faults = Fault(kind, "step", step_probability), Fault(kind, "reset", reset_probability)
     return inject_faults(env, *faults, context=context)
@@ -97,33 +94,32 @@ gymnasium.register(
 )
 
 
-class _Striker:
+class _Injector:
     def __init__(self, faults: Sequence[Fault], context: EnvContext | None, seed: int | None) -> None:
         if context is None and any(fault.slots is not None or fault.lives is not None for fault in faults):
             raise ConfigError("faults that name slots or lives need the EnvContext: pass context=...")
         self._faults: dict[str, list[Fault]] = {phase: [] for phase in get_args(FaultPhase)}
         for fault in faults:
             in_slot = context is None or fault.slots is None or context.env_index in fault.slots
-            in_life = context is None or fault.lives is None or context.restarts < fault.lives
-            if in_slot and in_life and fault.probability:
+            in_instance = context is None or fault.lives is None or context.restarts < fault.lives
+            if in_slot and in_instance and fault.probability:
                 self._faults[fault.phase].append(fault)
         self._calls = dict.fromkeys(self._faults, 0)
-        self._dice = random.Random(
-            None if seed is None and context is None else str((seed, getattr(context, "seed", None)))
-        )
+        is_seeded = seed is not None or context is not None
+        self._random = random.Random(str((seed, getattr(context, "seed", None))) if is_seeded else None)
 
-    def covers(self, phase: FaultPhase) -> bool:
+    def has_faults_in(self, phase: FaultPhase) -> bool:
         return bool(self._faults[phase])
 
-    def strike(self, phase: FaultPhase) -> bool:
-        """Carry out the fault that is due, if any. Return whether the result is to be spoiled."""
+    def inject(self, phase: FaultPhase) -> bool:
+        """Carry out the fault that is due, if any. Return whether the result is to be replaced by NaN."""
         if (fault := self._due(phase)) is None:
             return False
         if fault.kind == "stall":
             time.sleep(fault.stall_s)
         return self._carry_out(fault)
 
-    async def strike_async(self, phase: FaultPhase) -> bool:
+    async def inject_async(self, phase: FaultPhase) -> bool:
         fault = self._due(phase)
         if fault and fault.kind == "stall":
             await anyio.sleep(fault.stall_s)
@@ -132,7 +128,7 @@ class _Striker:
     def _due(self, phase: FaultPhase) -> Fault | None:
         self._calls[phase] += 1
         for fault in self._faults[phase]:
-            if fault.at_call in (None, self._calls[phase]) and self._dice.random() < fault.probability:
+            if fault.at_call in (None, self._calls[phase]) and self._random.random() < fault.probability:
                 return fault
         return None
 
@@ -148,65 +144,65 @@ class _Striker:
 
 
 class _Faulty:
-    """Passes every attribute on to the env. An AEC env's data comes from `last`, so it is spoiled there."""
+    """Passes every attribute on to the env. An AEC env's data comes from `last`, so NaN is put in there."""
 
-    def __init__(self, env: Any, striker: _Striker) -> None:
-        self.env, self._striker, self._spoil_last = env, striker, False
+    def __init__(self, env: Any, injector: _Injector) -> None:
+        self.env, self._injector, self._nan_in_last = env, injector, False
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self.env, name)
-        if name == "last" and self._spoil_last:
-            self._spoil_last = False
+        if name == "last" and self._nan_in_last:
+            self._nan_in_last = False
             return lambda: _nan_reward(value())
         return value
 
-    def _after_reset(self, result: Any, spoil: bool) -> Any:
-        self._spoil_last = spoil
-        return (_all_nan(result[0]), result[1]) if spoil and result is not None else result
+    def _after_reset(self, result: Any, make_nan: bool) -> Any:
+        self._nan_in_last = make_nan
+        return (_all_nan(result[0]), result[1]) if make_nan and result is not None else result
 
-    def _after_step(self, result: Any, spoil: bool) -> Any:
-        self._spoil_last |= spoil
-        return _nan_reward(result) if spoil and result is not None else result
+    def _after_step(self, result: Any, make_nan: bool) -> Any:
+        self._nan_in_last |= make_nan
+        return _nan_reward(result) if make_nan and result is not None else result
 
 
 class _FaultySync(_Faulty):
     def reset(self, *arguments: Any, **keywords: Any) -> Any:
-        spoil = self._striker.strike("reset")
-        return self._after_reset(self.env.reset(*arguments, **keywords), spoil)
+        make_nan = self._injector.inject("reset")
+        return self._after_reset(self.env.reset(*arguments, **keywords), make_nan)
 
     def step(self, action: Any) -> Any:
-        spoil = self._striker.strike("step")
-        return self._after_step(self.env.step(action), spoil) if spoil else self.env.step(action)
+        make_nan = self._injector.inject("step")
+        return self._after_step(self.env.step(action), make_nan) if make_nan else self.env.step(action)
 
     def close(self) -> None:
-        self._striker.strike("close")
+        self._injector.inject("close")
         self.env.close()
 
 
 class _FaultyEnv(_FaultySync, gymnasium.Wrapper[Any, Any, Any, Any]):
-    def __init__(self, env: gymnasium.Env[Any, Any], striker: _Striker) -> None:
+    def __init__(self, env: gymnasium.Env[Any, Any], injector: _Injector) -> None:
         gymnasium.Wrapper.__init__(self, env)
-        super().__init__(env, striker)
+        super().__init__(env, injector)
 
 
 class _FaultyAsyncEnv(_Faulty):
     async def reset(self, **keywords: Any) -> Any:
-        spoil = await self._striker.strike_async("reset")
-        return self._after_reset(await self.env.reset(**keywords), spoil)
+        make_nan = await self._injector.inject_async("reset")
+        return self._after_reset(await self.env.reset(**keywords), make_nan)
 
     async def step(self, action: Any) -> Any:
-        spoil = await self._striker.strike_async("step")
-        return self._after_step(await self.env.step(action), spoil)
+        make_nan = await self._injector.inject_async("step")
+        return self._after_step(await self.env.step(action), make_nan)
 
     async def close(self) -> None:
-        await self._striker.strike_async("close")
+        await self._injector.inject_async("close")
         await self.env.close()
 
 
-async def _build_async(env: AsyncEnv, striker: _Striker) -> _FaultyAsyncEnv:
+async def _build_async(env: AsyncEnv, injector: _Injector) -> _FaultyAsyncEnv:
     """A coroutine, which the host awaits, so that a stall leaves the event loop running."""
-    await striker.strike_async("create")
-    return _FaultyAsyncEnv(env, striker)
+    await injector.inject_async("create")
+    return _FaultyAsyncEnv(env, injector)
 
 
 def _nan_reward(result: Any) -> Any:

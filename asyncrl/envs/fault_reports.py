@@ -8,7 +8,7 @@ import numpy as np
 from asyncrl.config import Faults, Runners
 from asyncrl.envs.agent_steps import AGENT_ACTIONS, AgentCodec
 from asyncrl.envs.context import Identity
-from asyncrl.envs.hosts.host import Ending, deadline_s
+from asyncrl.envs.hosts.host import HostExit, deadline_s
 from asyncrl.envs.hosts.messages import Failed, Sharing
 from asyncrl.envs.shared_memory import NO_SEED, StepBuffers
 from asyncrl.envs.spaces import EnvSpec
@@ -28,7 +28,7 @@ class ActionHistory:
         self.steps = np.zeros(slots, np.int64)
         """The steps that each slot has completed, over all of its instances."""
         self._episode_starts = np.zeros(slots, np.int64)
-        self.kinds: dict[int, AgentCodec] = {}
+        self.codecs: dict[int, AgentCodec] = {}
         """The spaces of all the agents seen so far, in a multi-agent env."""
         columns = buffers.actions if spec.agents is None else {AGENT_ACTIONS: np.empty(slots, object)}
         self._actions = {
@@ -65,42 +65,41 @@ class ActionHistory:
         values = {name: ring[position, slot] for name, ring in self._actions.items()}
         if AGENT_ACTIONS in values:
             return {
-                move.agent: _shown(self.kinds[move.kind].unpack_action(move.action))
-                for move in values[AGENT_ACTIONS]
+                action.agent: _as_lists(self.codecs[action.codec_key].unpack_action(action.action))
+                for action in values[AGENT_ACTIONS]
             }
-        return _shown(self._spec.action.nest(values))
+        return _as_lists(self._spec.action.nest(values))
 
 
-def _shown(action: Any) -> Any:
+def _as_lists(action: Any) -> Any:
     if isinstance(action, dict):
-        return {key: _shown(part) for key, part in action.items()}
+        return {key: _as_lists(part) for key, part in action.items()}
     if isinstance(action, tuple):
-        return tuple(map(_shown, action))
+        return tuple(map(_as_lists, action))
     return (action if action.size <= _LARGEST_ACTION else action.flat[:_LARGEST_ACTION]).tolist()
 
 
-def who(identity: Identity) -> dict[str, Any]:
+def identity_fields(identity: Identity) -> dict[str, Any]:
     """The fields that every `EnvEvent` has."""
-    return {
-        key: getattr(identity, key) for key in ("worker_index", "vector_index", "env_index", "in_evaluation")
-    }
+    keys = "worker_index", "vector_index", "env_index", "in_evaluation"
+    return {key: getattr(identity, key) for key in keys}
 
 
-def failure_from(ending: Ending, faults: Faults, *, at_shutdown: bool) -> Failed:
+def failure_from(host_exit: HostExit, faults: Faults, *, at_shutdown: bool) -> Failed:
     """The fault of the env that was running when its host died or was killed."""
-    index, phase = ending.call.index, ending.call.phase
-    if ending.timed_out:
+    index, phase = host_exit.call.index, host_exit.call.phase
+    if host_exit.timed_out:
         setting = f"faults.{_SETTINGS.get(phase, 'step_timeout_s')} = {deadline_s(faults, phase):g}"
         limit = "the end of the run" if at_shutdown else f"its deadline ({setting})"
-        return Failed(index, "timeout", phase, f"{phase} had not returned by {limit}", ending.stack)
-    if ending.code is None:
+        return Failed(index, "timeout", phase, f"{phase} had not returned by {limit}", host_exit.stack)
+    if host_exit.code is None:
         cause = "was lost"
-    elif ending.code >= 0:
-        cause = f"exited with code {ending.code}"
+    elif host_exit.code >= 0:
+        cause = f"exited with code {host_exit.code}"
     else:
         names = {number.value: number.name for number in signal.Signals}
-        cause = f"was killed by {names.get(-ending.code, f'signal {-ending.code}')}"
-    return Failed(index, "crash", phase, f"the host process {cause}", ending.stack)
+        cause = f"was killed by {names.get(-host_exit.code, f'signal {-host_exit.code}')}"
+    return Failed(index, "crash", phase, f"the host process {cause}", host_exit.stack)
 
 
 def interference(sharing: Sharing, runners: Runners, mode: str) -> Event:
@@ -120,10 +119,7 @@ def interference(sharing: Sharing, runners: Runners, mode: str) -> Event:
 
 def fatal(reason: str | None, fault: EnvFault) -> EnvError:
     """An error that ends the run, with all that is known about the last fault."""
-    parts = [
-        f"env {fault.env_index} failed in {fault.phase}: {fault.message}",
-        fault.traceback.rstrip(),
-    ]
+    parts = [f"env {fault.env_index} failed in {fault.phase}: {fault.message}", fault.traceback.rstrip()]
     if reason is not None:
         parts[0] = f"{reason}: {parts[0]}"
     if fault.output:

@@ -1,4 +1,4 @@
-"""Who a runner's sub-envs are. This outlives every restart, the runner's own included."""
+"""The indices, seeds and restart counts of a runner's sub-envs. They outlive a restart of the runner too."""
 
 from collections.abc import Sequence
 
@@ -21,7 +21,7 @@ class EnvIdentities:
     @classmethod
     def split(cls, num_envs: int, num_workers: int, seed: int) -> list["EnvIdentities"]:
         """Share `num_envs` sub-envs out among runners, as evenly as possible."""
-        rosters, first = list[EnvIdentities](), 0
+        shares, first = list[EnvIdentities](), 0
         for worker in range(num_workers):
             size = num_envs // num_workers + (worker < num_envs % num_workers)
             identities = [
@@ -30,15 +30,15 @@ class EnvIdentities:
                 )
                 for i in range(size)
             ]
-            rosters.append(cls(identities, seed, [len(roster) for roster in rosters]))
+            shares.append(cls(identities, seed, [len(share) for share in shares]))
             first += size
-        return rosters
+        return shares
 
     @classmethod
     def for_training(cls, config: Config, seed: int) -> list["EnvIdentities"]:
-        rosters = cls.split(config.runners.num_envs, config.runners.num_env_runners, seed)
+        shares = cls.split(config.runners.num_envs, config.runners.num_env_runners, seed)
         # Separate tasks would interleave their steps by timing.
-        return [cls.join(rosters)] if config.deterministic else rosters
+        return [cls.join(shares)] if config.deterministic else shares
 
     @classmethod
     def for_evaluation(cls, num_envs: int, training: Runners, seed: int) -> "EnvIdentities":
@@ -46,13 +46,12 @@ class EnvIdentities:
         identities = [
             Identity(vector_index=i, env_index=first + i, in_evaluation=True) for i in range(num_envs)
         ]
-        return cls(
-            identities, seed, [len(roster) for roster in cls.split(first, training.num_env_runners, seed)]
-        )
+        shares = cls.split(first, training.num_env_runners, seed)
+        return cls(identities, seed, [len(share) for share in shares])
 
     @classmethod
-    def join(cls, rosters: Sequence["EnvIdentities"]) -> "EnvIdentities":
-        return cls([identity for roster in rosters for identity in roster.identities], rosters[0]._seed)
+    def join(cls, shares: Sequence["EnvIdentities"]) -> "EnvIdentities":
+        return cls([identity for share in shares for identity in share.identities], shares[0]._seed)
 
     def __len__(self) -> int:
         return len(self.identities)
@@ -72,15 +71,15 @@ class EnvIdentities:
         return derive_seed(self._seed, stream, identity.env_index, identity.restarts)
 
     def renew(self, index: int) -> None:
-        """Move on to the next instance at `index`."""
+        """Count a restart at `index`, which gives the next instance a new seed."""
         self.identities[index] = replace(self.identities[index], restarts=self.identities[index].restarts + 1)
 
     def catch_up(self, restarts: Sequence[int]) -> None:
-        """With a copy of this roster that a runner elsewhere has moved on."""
+        """Adopt the restart counts of a copy of this that a remote runner has."""
         self.identities = [replace(i, restarts=n) for i, n in zip(self.identities, restarts, strict=True)]
 
     def renew_all(self, *, after_failure: bool = True) -> None:
-        """Move every sub-env on, for a runner that starts again."""
+        """Count a restart of every sub-env, for a runner that starts again."""
         self.identities = [
             replace(i, restarts=i.restarts + 1, recreated_worker=after_failure) for i in self.identities
         ]

@@ -38,32 +38,32 @@ class EnvPool:
     Nothing but `wait` blocks, so a slot that is slow or broken holds up only the others in its host.
     """
 
-    def __init__(self, supervisor: EnvSupervisor, roster: EnvIdentities, faults: Faults) -> None:
-        assert supervisor.spec is not None and supervisor.trail is not None
+    def __init__(self, supervisor: EnvSupervisor, identities: EnvIdentities, faults: Faults) -> None:
+        assert supervisor.spec is not None and supervisor.history is not None
         self.spec, self.traits, self.wake = supervisor.spec, supervisor.traits, supervisor.wake
-        self.first_slot = roster.slots(self.spec.width).start
-        self.size = len(supervisor.members) * self.spec.width
-        self.in_evaluation = roster[0].in_evaluation
+        self.first_slot = identities.slots(self.spec.width).start
+        self.size = len(supervisor.envs) * self.spec.width
+        self.in_evaluation = identities[0].in_evaluation
         self.timed = False
-        """Set this to have `last_call` tell the time."""
-        self._supervisor, self._trail, self._buffers = (
+        """Set this to have `last_tick` tell the time."""
+        self._supervisor, self._history, self._buffers = (
             supervisor,
-            supervisor.trail,
+            supervisor.history,
             supervisor.memory.buffers(supervisor.spec),
         )
-        self._check, self._vitals = ValueCheck(self.spec), SlotStatusReader(supervisor, roster, faults)
-        self._first_env_index = roster[0].env_index
-        self._member_of = np.arange(self.size) // self.spec.width
+        self._check, self._status = ValueCheck(self.spec), SlotStatusReader(supervisor, identities, faults)
+        self._first_env_index = identities[0].env_index
+        self._instance_of = np.arange(self.size) // self.spec.width
         self._queued = np.zeros(self.size, np.uint8)
         self._recycle_after = faults.recycle_episodes
-        self._burst, self._next_in_turn = max(_SMALLEST_BURST, self.size // _BURSTS), 0
+        self._burst, self._burst_start = max(_SMALLEST_BURST, self.size // _BURSTS), 0
         self._staggering = False
         self._resets = np.zeros(self.size, np.int64)
 
     @property
     def healthy(self) -> int:
         """The number of slots that have a working env."""
-        return sum(member.state is Health.UP for member in self._supervisor.members) * self.spec.width
+        return sum(env.health is Health.UP for env in self._supervisor.envs) * self.spec.width
 
     @property
     def failed(self) -> bool:
@@ -73,19 +73,19 @@ class EnvPool:
     @property
     def gathering(self) -> bool:
         """Whether most envs are still being built, and should be given a moment."""
-        return bool(self._supervisor.placement.awaited)
+        return bool(self._supervisor.assignment.awaited)
 
     @property
     def settled(self) -> bool:
         return self._supervisor.settled and not self._staggering
 
     @property
-    def last_call(self) -> Done | None:
+    def last_tick(self) -> Done | None:
         """How long the first host's last tick took."""
         return self._supervisor.hosts[0].last_tick
 
     def slots(self) -> list[SlotStatus]:
-        return self._vitals.read()
+        return self._status.read()
 
     def allow_interruptions(self) -> None:
         """From now on, an env that holds up its host is moved at once, and its episode is abandoned."""
@@ -102,9 +102,9 @@ class EnvPool:
         """The numbers in the last `info` of the episode that has just ended in `slot`."""
         return self._supervisor.final_infos.pop(slot, {})
 
-    async def ask(self, errand: EnvCall) -> list[Any]:
-        """The results of running `errand` on each live instance. Raises `EnvError` if it raises."""
-        return await self._supervisor.ask(errand)
+    async def ask(self, function: EnvCall) -> list[Any]:
+        """The results of running `function` on each live instance. Raises `EnvError` if it raises."""
+        return await self._supervisor.ask(function)
 
     def note_replays(self, slots: Array, replays: int) -> None:
         """Before a reset with a seed: how often that episode has been tried, for the global generators."""
@@ -112,34 +112,34 @@ class EnvPool:
 
     def reset(self, slots: Array, seeds: Array | int = NO_SEED) -> None:
         self._queued[slots], self._buffers.seeds[slots] = RESET, seeds
-        self._trail.note_reset(slots)
+        self._history.note_reset(slots)
         if self._recycle_after:
             self._resets[slots] += 1
-            worn = (self._resets > self._recycle_after).reshape(-1, self.spec.width).all(1)
-            for index in np.flatnonzero(worn).tolist():
+            due_for_recycling = (self._resets > self._recycle_after).reshape(-1, self.spec.width).all(1)
+            for index in np.flatnonzero(due_for_recycling).tolist():
                 self._supervisor.recycle(index)
-        for member in list(self._supervisor.placement.leaving):
-            if np.count_nonzero(self._member_of[slots] == member.index) == self.spec.width:
-                self._supervisor.recycle(member.index)
+        for env in list(self._supervisor.assignment.leaving):
+            if np.count_nonzero(self._instance_of[slots] == env.index) == self.spec.width:
+                self._supervisor.recycle(env.index)
 
     def step(self, slots: Array, actions: Columns) -> None:
         self._queued[slots] = STEP
         write_actions(self._buffers, slots, actions)
-        self._trail.note_actions(slots, actions)
+        self._history.note_actions(slots, actions)
 
     def submit(self) -> None:
         """Send the queued commands of every host that is idle. The rest stay queued."""
         supervisor = self._supervisor
-        for notice in supervisor.notices:  # the runner has yet to hear that these envs are gone
-            self._queued[notice.slots] = 0
+        for change in supervisor.changes:  # the runner has yet to hear that these envs are gone
+            self._queued[change.slots] = 0
         hosts = self._hosts()
-        slots = (self._queued * supervisor.placement.idle[hosts]).nonzero()[0]
+        slots = (self._queued * supervisor.assignment.idle[hosts]).nonzero()[0]
         self._staggering = supervisor.mode == "task" and len(slots) > self._burst
         if self._staggering:
             slots = self._next_burst(slots)
         self._buffers.commands[slots] = self._queued[slots]
         self._queued[slots] = 0
-        tick = Tick(self.timed or supervisor.placement.layout is not None)
+        tick = Tick(self.timed or supervisor.assignment.sizing is not None)
         for number in set(hosts[slots].tolist()):
             supervisor.hosts[number].request(tick)
 
@@ -156,37 +156,37 @@ class EnvPool:
         Raises `EnvError` or `ConfigError` if the run cannot go on.
         """
         supervisor, buffers = self._supervisor, self._buffers
-        readable = supervisor.placement.idle[self._hosts()]
-        for notice in supervisor.notices:  # keep the steps that a host finished before it died
-            readable[notice.slots] = True
+        readable = supervisor.assignment.idle[self._hosts()]
+        for change in supervisor.changes:  # keep the steps that a host finished before it died
+            readable[change.slots] = True
         slots = (buffers.outcomes[: self.size] * readable).nonzero()[0]
         results = read_results(buffers, slots)
         buffers.outcomes[slots] = 0
         results = self._without_bad_data(results)
-        self._trail.steps[results.slots] += results.outcomes != STARTED
+        self._history.steps[results.slots] += results.outcomes != STARTED
         if supervisor.error is not None:
             raise supervisor.error
-        notices, supervisor.notices = supervisor.notices, []
-        for notice in notices:
-            self._queued[notice.slots] = self._resets[notice.slots] = 0
-        return results, notices
+        changes, supervisor.changes = supervisor.changes, []
+        for change in changes:
+            self._queued[change.slots] = self._resets[change.slots] = 0
+        return results, changes
 
     def _next_burst(self, slots: Array) -> Array:
         """Async envs that start together finish together, and then queue for the loop. So stagger them."""
-        slots = np.roll(slots, -np.searchsorted(slots, self._next_in_turn))[: self._burst]
-        self._next_in_turn = slots[-1] + 1
+        slots = np.roll(slots, -np.searchsorted(slots, self._burst_start))[: self._burst]
+        self._burst_start = slots[-1] + 1
         self.wake.set()
         return slots
 
     def _hosts(self) -> Array:
-        numbers = self._supervisor.placement.numbers
-        return numbers if self.spec.width == 1 else numbers[self._member_of]
+        numbers = self._supervisor.assignment.numbers
+        return numbers if self.spec.width == 1 else numbers[self._instance_of]
 
     def _without_bad_data(self, results: Results) -> Results:
         live = results.outcomes < TERMINATED
         problems = self._check.problems(results.observations, results.rewards, results.masks, live)
         if self.spec.agents is not None:
-            results.agents = read_agents(self._buffers, results.slots, self._trail.kinds)
+            results.agents = read_agents(self._buffers, results.slots, self._history.codecs)
             for agents in results.agents:
                 problems |= {
                     int(results.slots.searchsorted(s)): text for s, text in agents.problems().items()
@@ -204,12 +204,12 @@ class EnvPool:
 
 @asynccontextmanager
 async def open_pool(
-    config: Config, roster: EnvIdentities, launcher: Launcher, emit: Callable[[Event], None]
+    config: Config, identities: EnvIdentities, launcher: Launcher, emit: Callable[[Event], None]
 ) -> AsyncIterator[EnvPool]:
     """Enter once the first env is built. Leaving, even by cancellation, closes every env and host."""
     with unwrapped_errors():
         async with anyio.create_task_group() as group:
-            supervisor = EnvSupervisor(config, roster, launcher, emit)
+            supervisor = EnvSupervisor(config, identities, launcher, emit)
             try:
                 supervisor.inspect()
                 group.start_soon(_inspect, supervisor)
@@ -218,12 +218,12 @@ async def open_pool(
                     supervisor.wake.clear()
                     if supervisor.error is not None:
                         raise supervisor.error
-                pool = EnvPool(supervisor, roster, config.faults)
-                if pool.size != len(roster) and not roster[0].in_evaluation:
+                pool = EnvPool(supervisor, identities, config.faults)
+                if pool.size != len(identities) and not identities[0].in_evaluation:
                     emit(
                         RunWarning(
                             message=f"each VectorEnv has {pool.spec.width} sub-envs, so a runner has "
-                            f"{pool.size} in place of the {len(roster)} from runners.num_envs"
+                            f"{pool.size} in place of the {len(identities)} from runners.num_envs"
                         )
                     )
                 yield pool
@@ -245,10 +245,10 @@ async def _inspect(supervisor: EnvSupervisor) -> None:
 async def _shut_down(supervisor: EnvSupervisor) -> None:
     supervisor.closing = True
     try:
-        for stage, patience_s in ((Host.quit, _FINISH_S), (Host.interrupt, _CLOSE_S), (Host.abort, _KILL_S)):
+        for stage, timeout_s in ((Host.quit, _FINISH_S), (Host.interrupt, _CLOSE_S), (Host.abort, _KILL_S)):
             for host in supervisor.hosts:
                 stage(host)
-            with anyio.move_on_after(patience_s):
+            with anyio.move_on_after(timeout_s):
                 while any(host.connection for host in supervisor.hosts):
                     await supervisor.wake.wait()
                     supervisor.wake.clear()

@@ -13,14 +13,14 @@ def random_actions(spec: EnvSpec, latest: Results, random: np.random.Generator) 
     """For the slots of one instance."""
     if spec.agents is None:
         return _within_masks(spec, latest.masks, random)
-    moves = np.empty(1, object)
-    moves[0] = []
+    column = np.empty(1, object)
+    column[0] = []
     for agents in latest.agents:
         actions = agents.kind.pack_actions(_within_masks(agents.kind.spec, agents.rows.masks, random))
-        for turn, action in zip(agents.turns, actions, strict=True):
-            if turn.outcome < TERMINATED:
-                moves[0].append(AgentAction(turn.life, turn.agent, turn.kind, action))
-    return {AGENT_ACTIONS: moves}
+        for step, action in zip(agents.turns, actions, strict=True):
+            if step.outcome < TERMINATED:
+                column[0].append(AgentAction(step.life, step.agent, step.codec_key, action))
+    return {AGENT_ACTIONS: column}
 
 
 def _within_masks(spec: EnvSpec, masks: Array, random: np.random.Generator) -> Columns:

@@ -24,7 +24,7 @@ class Results(msgspec.Struct):
 
     @property
     def parts(self) -> "list[Results]":
-        """These, and those of each kind of agent."""
+        """These, and those of each group of agents with the same spaces."""
         return [self, *(agents.rows for agents in self.agents)]
 
     def take(self, rows: Array) -> "Results":
@@ -35,7 +35,7 @@ class Results(msgspec.Struct):
 
 
 class AgentResults(msgspec.Struct):
-    """The turns of all the agents of one kind. A slot appears in `rows` once for each of them."""
+    """The steps of all the agents with the same spaces. A slot appears in `rows` once for each of them."""
 
     kind: AgentCodec
     turns: list[AgentStep]
@@ -44,44 +44,42 @@ class AgentResults(msgspec.Struct):
     def problems(self) -> dict[int, str]:
         """What is wrong, by slot."""
         rows = self.rows
-        found = self.kind.check.problems(
-            rows.observations, rows.rewards, rows.masks, rows.outcomes < TERMINATED
-        )
+        live = rows.outcomes < TERMINATED
+        found = self.kind.check.problems(rows.observations, rows.rewards, rows.masks, live)
         return {rows.slots.item(row): f"agent {self.turns[row].agent}: {text}" for row, text in found.items()}
 
 
 def read_results(buffers: StepBuffers, slots: Array) -> Results:
-    """Copies of these slots' rows, unchecked, and without the agents' turns."""
-    observations = take(buffers.observations, slots)
-    return Results(
-        slots, buffers.outcomes[slots], observations, buffers.rewards[slots], buffers.masks.take(slots, 0)
-    )
+    """Copies of these slots' rows, unchecked, and without the agents' steps."""
+    observations, masks = take(buffers.observations, slots), buffers.masks.take(slots, 0)
+    return Results(slots, buffers.outcomes[slots], observations, buffers.rewards[slots], masks)
 
 
-def read_agents(buffers: StepBuffers, slots: Array, kinds: dict[int, AgentCodec]) -> tuple[AgentResults, ...]:
-    """Sort these slots' turns by kind. New kinds are added to `kinds`."""
+def read_agents(
+    buffers: StepBuffers, slots: Array, codecs: dict[int, AgentCodec]
+) -> tuple[AgentResults, ...]:
+    """Group these slots' agent steps by their spaces. The codecs of new spaces are added to `codecs`."""
     groups: defaultdict[int, tuple[list[int], list[AgentStep]]] = defaultdict(lambda: ([], []))
-    mailboxes = AgentBuffers(buffers)
+    agent_buffers = AgentBuffers(buffers)
     for slot in slots.tolist():
-        for turn in mailboxes.turns(slot):
-            homes, turns = groups[turn.kind]
-            homes.append(slot)
-            turns.append(turn)
-    for key, (_, turns) in groups.items():
-        if key not in kinds:
-            kinds[key] = AgentCodec(
-                msgspec.msgpack.decode(next(t.spec for t in turns if t.spec), type=EnvSpec)
-            )
-    return tuple(_in_columns(kinds[key], homes, turns) for key, (homes, turns) in groups.items())
+        for step in agent_buffers.read_steps(slot):
+            group_slots, steps = groups[step.codec_key]
+            group_slots.append(slot)
+            steps.append(step)
+    for key, (_, steps) in groups.items():
+        if key not in codecs:
+            encoded = next(step.spec for step in steps if step.spec)
+            codecs[key] = AgentCodec(msgspec.msgpack.decode(encoded, type=EnvSpec))
+    return tuple(_in_columns(codecs[key], group_slots, steps) for key, (group_slots, steps) in groups.items())
 
 
-def _in_columns(kind: AgentCodec, slots: list[int], turns: list[AgentStep]) -> AgentResults:
-    packed = np.frombuffer(b"".join([turn.observation for turn in turns]), kind.observation)
+def _in_columns(codec: AgentCodec, slots: list[int], steps: list[AgentStep]) -> AgentResults:
+    packed = np.frombuffer(b"".join([step.observation for step in steps]), codec.observation)
     rows = Results(
         slots=np.array(slots),
-        outcomes=np.array([turn.outcome for turn in turns], np.uint8),
-        observations={leaf.name: packed[leaf.name].copy() for leaf in kind.spec.observation.leaves},
-        rewards=np.array([turn.reward for turn in turns]),
+        outcomes=np.array([step.outcome for step in steps], np.uint8),
+        observations={leaf.name: packed[leaf.name].copy() for leaf in codec.spec.observation.leaves},
+        rewards=np.array([step.reward for step in steps]),
         masks=packed[MASK_KEY].copy(),
     )
-    return AgentResults(kind, turns, rows)
+    return AgentResults(codec, steps, rows)

@@ -26,7 +26,7 @@ IN_CREATE, IN_RESET, IN_STEP, IN_CLOSE = range(len(PHASES))
 NO_SEED = -1
 
 _CACHE_LINE = 64
-_MAILBOX_BYTES = 64 << 20
+_AGENT_BUFFER_BYTES = 64 << 20
 """Only the pages that are written to take memory."""
 
 
@@ -36,10 +36,10 @@ class StepBuffers:
     def __init__(self, descriptor: int, spec: EnvSpec, rows: int) -> None:
         leaves = (*spec.observation.leaves, *spec.action.leaves)
         fixed = [((), "u1"), ((), "u1"), ((), "i8"), ((), "f8"), ((spec.mask_size,), "?")]
-        fixed += [((), "u1"), ((), "i8"), ((0 if spec.agents is None else _MAILBOX_BYTES,), "u1")]
+        fixed += [((), "u1"), ((), "i8"), ((0 if spec.agents is None else _AGENT_BUFFER_BYTES,), "u1")]
         arrays = _map(descriptor, rows, [*fixed, *((leaf.shape, leaf.dtype) for leaf in leaves)])
         self.commands, self.outcomes, self.seeds, self.rewards, self.masks = arrays[:5]
-        self.replays, self.mail_sizes, self.mail = arrays[5 : len(fixed)]
+        self.replays, self.agent_data_sizes, self.agent_data = arrays[5 : len(fixed)]
         """`replays` counts the earlier attempts at an episode with the same seed."""
         by_name = {leaf.name: array for leaf, array in zip(leaves, arrays[len(fixed) :], strict=True)}
         self.observations = {leaf.name: by_name[leaf.name] for leaf in spec.observation.leaves}
@@ -54,7 +54,7 @@ class Heartbeat:
 
 
 class SharedMemory:
-    """The heartbeat and the board of one pool. A host passes the descriptors that it was given."""
+    """The heartbeat and the step buffers of one pool. A host passes the descriptors that it was given."""
 
     def __init__(self, num_envs: int, descriptors: Sequence[int] = ()) -> None:
         self.num_envs = num_envs
@@ -63,7 +63,7 @@ class SharedMemory:
         self._buffers: StepBuffers | None = None
 
     def buffers(self, spec: EnvSpec) -> StepBuffers:
-        """The board, laid out on first use: its shape is known only once an env has been built."""
+        """Mapped on first use: their shapes are known only once an env has been built."""
         if self._buffers is None:
             self._buffers = StepBuffers(self.descriptors[1], spec, max(self.num_envs, spec.width))
         return self._buffers

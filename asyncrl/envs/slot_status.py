@@ -24,25 +24,25 @@ _LEAST_STUCK_S = {"step": 1.0, "close": 1.0, "reset": 5.0, "create": 30.0}
 
 
 class SlotStatusReader:
-    def __init__(self, supervisor: EnvSupervisor, roster: EnvIdentities, faults: Faults) -> None:
-        self._supervisor, self._roster, self._faults = supervisor, roster, faults
-        self._step_s = np.zeros(len(roster))
+    def __init__(self, supervisor: EnvSupervisor, identities: EnvIdentities, faults: Faults) -> None:
+        self._supervisor, self._identities, self._faults = supervisor, identities, faults
+        self._step_s = np.zeros(len(identities))
 
     def read(self) -> list[SlotStatus]:
         supervisor, latest = self._supervisor, self._supervisor.memory.heartbeat.step_s
         self._step_s += (latest - self._step_s) * np.where(self._step_s > 0, _SMOOTHING, 1)
-        rows = {member.index: self._row(member) for member in supervisor.members}
+        rows = {env.index: self._row(env) for env in supervisor.envs}
         for host in supervisor.hosts:
             if host.busy and (row := rows.get((call := host.current_call()).index)):
                 row.phase, row.busy_s = call.phase, time.monotonic() - call.since
                 row.deadline_s = deadline_s(self._faults, call.phase)
                 usual_s = max(_LEAST_STUCK_S[call.phase], _STUCK_STEPS * (row.step_s or 0))
                 if row.busy_s > min(usual_s, _STUCK_SHARE * row.deadline_s):
-                    for index in rows.keys() & host.members:
+                    for index in rows.keys() & host.indices:
                         rows[index].state = "blocked"
                     row.state = "stuck"
         width = supervisor.spec.width if supervisor.spec else 1
-        first = self._roster.slots(width).start
+        first = self._identities.slots(width).start
         return [
             replace(row, env_index=first + slot, **self._progress(slot))
             for index, row in rows.items()
@@ -50,15 +50,19 @@ class SlotStatusReader:
         ]
 
     def _progress(self, slot: int) -> dict[str, int]:
-        trail = self._supervisor.trail
-        return {"steps": trail.steps.item(slot), "episode_steps": trail.episode_steps(slot)} if trail else {}
+        history = self._supervisor.history
+        return (
+            {"steps": history.steps.item(slot), "episode_steps": history.episode_steps(slot)}
+            if history
+            else {}
+        )
 
-    def _row(self, member: EnvState) -> SlotStatus:
-        identity = self._roster.identities[member.index]
+    def _row(self, env: EnvState) -> SlotStatus:
+        identity = self._identities.identities[env.index]
         return SlotStatus(
             env_index=identity.env_index,
             worker_index=identity.worker_index,
             in_evaluation=identity.in_evaluation,
-            state=_SLOT_STATES[member.state],
-            step_s=self._step_s.item(member.index) or None,
+            state=_SLOT_STATES[env.health],
+            step_s=self._step_s.item(env.index) or None,
         )

@@ -115,9 +115,8 @@ class Space(Struct, frozen=True):
 
     def to_gymnasium(self) -> Any:
         """Boxes come back unbounded, but for images."""
-        return nest(
-            self.nesting, {leaf.name: _as_space(leaf) for leaf in self.leaves}, spaces.Dict, spaces.Tuple
-        )
+        parts = {leaf.name: _as_space(leaf) for leaf in self.leaves}
+        return nest(self.nesting, parts, spaces.Dict, spaces.Tuple)
 
 
 NO_SPACE = Space((), None)
@@ -139,7 +138,7 @@ class EnvSpec(Struct, frozen=True):
 
     @property
     def choice_starts(self) -> list[int]:
-        """Where each single choice begins in a mask."""
+        """Where each discrete action begins in a mask."""
         return [0, *accumulate(size for leaf in self.action.choices for size in leaf.sizes)][:-1]
 
     def difference(self, other: "EnvSpec") -> str | None:
@@ -153,10 +152,8 @@ class EnvSpec(Struct, frozen=True):
     def _facts(self) -> list[Any]:
         if self.agents is None:
             return [*self.observation.leaves, *self.action.leaves, f"{self.width} sub-envs"]
-        return [
-            f"the agents {list(self.agents)}",
-            *(fact for spec in self.agents.values() for fact in spec._facts()),
-        ]
+        facts = [fact for spec in self.agents.values() for fact in spec._facts()]
+        return [f"the agents {list(self.agents)}", *facts]
 
 
 def describe(observation_space: Any, action_space: Any, width: int = 1) -> EnvSpec:

@@ -5,7 +5,7 @@ from traceback import TracebackException, format_exception_only
 
 _LONGEST_MESSAGE = 2_000
 _LONGEST_TRACEBACK = 12_000
-_REMEMBERED = 64
+_CACHED_TRACEBACKS = 64
 _OWN_FOLDERS = Path(__file__).parent, Path(__file__).parent.with_name("config")
 
 # Formatting takes longer than rebuilding a cheap env does, and a flaky env fails the same way each time.
@@ -22,7 +22,7 @@ def describe_error(error: BaseException) -> tuple[str, str]:
     while entry is not None:
         key, entry = (*key, entry.tb_frame.f_code, entry.tb_lasti), entry.tb_next
     if key not in _tracebacks:
-        if len(_tracebacks) >= _REMEMBERED:
+        if len(_tracebacks) >= _CACHED_TRACEBACKS:
             _tracebacks.clear()
         _tracebacks[key] = _format(error)
     return sendable(message), _tracebacks[key]
@@ -37,10 +37,10 @@ def sendable(text: str, limit: int = _LONGEST_MESSAGE) -> str:
 
 def _format(error: BaseException) -> str:
     details = TracebackException.from_exception(error)
-    while len(details.stack) > 1 and _is_plumbing(details.stack[0].filename):
+    while len(details.stack) > 1 and _is_internal(details.stack[0].filename):
         del details.stack[0]
     return sendable("".join(details.format()), _LONGEST_TRACEBACK)
 
 
-def _is_plumbing(filename: str) -> bool:
+def _is_internal(filename: str) -> bool:
     return any(map(Path(filename).is_relative_to, _OWN_FOLDERS)) or "importlib" in filename

@@ -24,9 +24,8 @@ def leaf_value(leaf: Leaf, observation: Any, shape: tuple[int, ...]) -> Array:
     try:
         value = np.asarray(leaf.pick(observation) if leaf.path else observation)
     except (LookupError, TypeError, ValueError) as error:
-        cause = (
-            f"{error!r}" if isinstance(observation, dict | tuple) or not leaf.path else "its space is nested"
-        )
+        is_readable = isinstance(observation, dict | tuple) or not leaf.path
+        cause = repr(error) if is_readable else "its space is nested"
         raise BadData(f"cannot read {leaf.name} from the {type(observation).__name__}: {cause}") from None
     if value.shape != shape:
         # A bare number may stand for an array of one, and the other way round.
@@ -70,7 +69,7 @@ def flag(value: Any, name: str) -> bool:
 
 
 def flat_mask(spec: EnvSpec, mask: Any) -> Array:
-    """A mask as one flag for each value of each discrete choice.
+    """A mask as one flag for each value of each discrete action.
 
     The env gives it flat already, or nested like its action space, where parts may be left out.
     """
@@ -118,14 +117,12 @@ class ValueCheck:
         for name, values in (("the reward", rewards), *((name, observations[name]) for name in self._floats)):
             fine = np.isfinite(values) if values.itemsize <= 4 else np.abs(values) <= _LARGEST
             if np.count_nonzero(fine) < fine.size:
-                found |= _blame(
-                    values, fine, f"{name} holds {{}}, which is NaN, Inf or too large for float32"
-                )
+                found |= _describe_bad_rows(values, fine, name, "NaN, Inf or too large for float32")
         for name, (low, high) in self._ranges.items():
             values = observations[name].reshape(len(rewards), len(low))
             fine = (values >= low) & (values < high)
             if np.count_nonzero(fine) < fine.size:
-                found |= _blame(values, fine, f"{name} holds {{}}, which is outside its space")
+                found |= _describe_bad_rows(values, fine, name, "outside its space")
         if np.count_nonzero(masks) < masks.size:
             stuck = live & ~np.logical_or.reduceat(masks, self._mask_starts, axis=1).all(1)
             problem = f"{MASK_KEY} is empty: it allows no action, but the episode has not ended"
@@ -133,7 +130,7 @@ class ValueCheck:
         return found
 
 
-def _blame(values: Array, fine: Array, problem: str) -> dict[int, str]:
+def _describe_bad_rows(values: Array, fine: Array, name: str, problem: str) -> dict[int, str]:
     values, fine = values.reshape(len(values), -1), fine.reshape(len(values), -1)
     rows = np.flatnonzero(~fine.all(1)).tolist()
-    return {row: problem.replace("{}", str(values[row][~fine[row]][0])) for row in rows}
+    return {row: f"{name} holds {values[row][~fine[row]][0]!s}, which is {problem}" for row in rows}

@@ -24,16 +24,11 @@ async def test_each_sub_env_gets_its_own_context(mode, ledger):
     await asyncrl.train(config)
     entries = sorted(toys.read_ledger(ledger, "create"), key=lambda entry: entry["at"])
     keys = ("env_index", "worker_index", "vector_index", "num_workers", "in_evaluation")
-    assert [tuple(entry["context"][key] for key in keys) for entry in entries] == [
-        *[
-            (0, 1, 0, 2, False),
-            (1, 1, 1, 2, False),
-            (2, 1, 2, 2, False),
-            (3, 2, 0, 2, False),
-            (4, 2, 1, 2, False),
-        ],
-        *[(5, 1, 0, 1, True), (6, 1, 1, 1, True)],
-    ]
+    first_runner = [(0, 1, 0, 2, False), (1, 1, 1, 2, False), (2, 1, 2, 2, False)]
+    second_runner = [(3, 2, 0, 2, False), (4, 2, 1, 2, False)]
+    evaluation = [(5, 1, 0, 1, True), (6, 1, 1, 1, True)]
+    contexts = [tuple(entry["context"][key] for key in keys) for entry in entries]
+    assert contexts == first_runner + second_runner + evaluation
     assert [entry["items"] for entry in entries] == [["ledger"]] * 5 + [["ledger", "extra"]] * 2
     assert len({entry["context"]["seed"] for entry in entries}) == len(toys.read_ledger(ledger, "close")) == 7
     assert {(entry["context"]["remote"], entry["torch"]) for entry in entries} == {
@@ -49,9 +44,9 @@ def annotated(settings: asyncrl.EnvContext):
     "factory", [annotated, lambda config: config, lambda *, ctx: ctx, lambda sizes: {"sizes": sizes}]
 )
 def test_a_factory_gets_a_copy_of_the_config_in_the_form_that_it_asks_for(factory):
-    source = EnvFactory(factory, {"sizes": [1]})
-    source.build({}, remote=False)["sizes"].append(2)
-    assert source.build({}, remote=False) == {"sizes": [1]}
+    env_factory = EnvFactory(factory, {"sizes": [1]})
+    env_factory.build({}, remote=False)["sizes"].append(2)
+    assert env_factory.build({}, remote=False) == {"sizes": [1]}
 
 
 @pytest.mark.parametrize(
@@ -103,9 +98,8 @@ async def test_a_file_can_import_its_neighbours():
 async def test_an_id_gets_keywords_and_an_rllib_class_gets_the_context(monkeypatch):
     summary = await asyncrl.train(small("gymnasium.envs:Acrobot-v1", env_config={"max_episode_steps": 3}))
     assert summary.episode_return == -3
-    monkeypatch.setitem(
-        gymnasium.registry, "Mine-v0", gymnasium.envs.registration.EnvSpec("Mine-v0", toys.Ledger)
-    )
+    registration = gymnasium.envs.registration.EnvSpec("Mine-v0", toys.Ledger)
+    monkeypatch.setitem(gymnasium.registry, "Mine-v0", registration)
     assert (await asyncrl.train(small("Mine-v0", env_config={"length": 2}, run_dir="b"))).episode_return == 2
 
 
@@ -151,7 +145,8 @@ async def test_async_envs_run_on_the_callers_loop(form):
 async def test_cheap_envs_share_hosts_and_slow_ones_do_not(step_s, hosts):
     class Own(toys.Constant):
         def step(self, action):
-            step_s and toys.time.sleep(step_s)
+            if step_s:
+                toys.time.sleep(step_s)
             return super().step(action)
 
         def pid(self):

@@ -35,14 +35,14 @@ MATRIX = [
 ]
 
 
-def stepped(batches, slot, life):
+def stepped(batches, slot, restarts):
     rows = (batch.observations["observation"][batch.step_rows] for batch in list(batches))
-    return any(((row[:, 0] == slot) & (row[:, 1] == life)).any() for row in rows)
+    return any(((row[:, 0] == slot) & (row[:, 1] == restarts)).any() for row in rows)
 
 
 @pytest.mark.parametrize(("mode", "kind", "phase"), MATRIX)
-async def test_one_fault_gives_one_incident_and_rebuilds_only_the_guilty(mode, kind, phase, ledger, batches):
-    """Slot 3 is guilty. In process mode, it shares its host with slot 2."""
+async def test_one_fault_gives_one_event_and_rebuilds_only_that_env(mode, kind, phase, ledger, batches):
+    """Slot 3 has the fault. In process mode, it shares its host with slot 2."""
     once = {"slots": [3], "lives": 1}
     faults = [{"kind": kind, "phase": phase, "at_call": {"step": 5, "reset": 2}.get(phase, 1), **once}]
     if phase == "close":
@@ -64,8 +64,8 @@ async def test_one_fault_gives_one_incident_and_rebuilds_only_the_guilty(mode, k
     assert (fault["env_index"], fault["vector_index"], fault["worker_index"]) == (3, 3, 1)
     assert kind in ("nan", "exit") or "fault_injection.py" in fault["traceback"]
     assert fault["exit_code"] == {"segfault": -11, "exit": 1, "stall": -9 if host_dies else None}.get(kind)
-    lives = Counter(entry["at"][0] for entry in toys.read_ledger(ledger, "create"))
-    assert lives == {0: 1, 1: 1, 2: 1 + host_dies, 3: 2}
+    builds = Counter(entry["at"][0] for entry in toys.read_ledger(ledger, "create"))
+    assert builds == {0: 1, 1: 1, 2: 1 + host_dies, 3: 2}
     assert logged("run_end")[0]["summary"]["env_restarts"] == 1 + host_dies
 
     assert_in_ledger(batches.episodes, ledger)
@@ -94,10 +94,8 @@ def misbehave(how):
             raise SystemExit(3)
         case "old api":
             return zeros, 1.0, False, {}
-    observation = {"shape": np.zeros(1), "inf": zeros + np.inf, "huge": zeros + 1e200, "text": "abcd"}.get(
-        how, zeros
-    )
-    return observation, None if how == "no reward" else 1.0, False, False, {}
+    observations = {"shape": np.zeros(1), "inf": zeros + np.inf, "huge": zeros + 1e200, "text": "abcd"}
+    return observations.get(how, zeros), None if how == "no reward" else 1.0, False, False, {}
 
 
 @pytest.mark.parametrize(
@@ -115,10 +113,9 @@ def misbehave(how):
 )
 async def test_odd_failures_are_named(how, kind, message):
     env = type("Odd", (toys.Ledger,), {"step": lambda self, action: misbehave(how)})
+    config = small(env, runners={"env_mode": "inline", "num_envs": 1}, faults={"restart_envs": False})
     with pytest.raises(asyncrl.EnvError, match="env 0 failed in step") as caught:
-        await asyncrl.train(
-            small(env, runners={"env_mode": "inline", "num_envs": 1}, faults={"restart_envs": False})
-        )
+        await asyncrl.train(config)
     [fault] = logged("env_fault")
     assert fault["kind"] == kind
     assert message in fault["message"] in str(caught.value)
@@ -143,9 +140,8 @@ async def test_what_becomes_of_an_interrupted_episode(treatment, length, end):
 
 @pytest.mark.parametrize("phase", ["create", "reset", "step"])
 async def test_a_bug_fails_fast_with_its_traceback(phase, ledger):
-    with pytest.raises(
-        asyncrl.EnvError, match=rf"(?s)no env has completed a step.*Traceback.*fault in {phase}"
-    ):
+    message = rf"(?s)no env has completed a step.*Traceback.*fault in {phase}"
+    with pytest.raises(asyncrl.EnvError, match=message):
         await asyncrl.train(small(toys.faulty, env_config={"ledger": ledger, "faults": [{"phase": phase}]}))
     assert max(Counter(entry["at"][0] for entry in toys.read_ledger(ledger, "create")).values()) < 8
     assert logged("run_end")[0]["summary"]["stop_reason"] == "error"
@@ -169,9 +165,7 @@ async def test_a_slot_that_always_fails_is_retired(slot, phase, monkeypatch):
         ([{"phase": "create", "slots": [2, 3], "lives": 4}], 2),
     ],
 )
-async def test_envs_that_are_broken_at_the_start_do_not_keep_the_others_from_working(
-    faults, runners, batches
-):
+async def test_envs_that_are_broken_at_the_start_do_not_stop_the_others(faults, runners, batches):
     def env(context):
         chosen = [fault for fault in context["faults"] if context.restarts or not fault.get("after_first")]
         context["faults"] = [{key: value for key, value in f.items() if key != "after_first"} for f in chosen]
@@ -231,9 +225,8 @@ class Outage(toys.Ledger):
 async def test_an_outage_is_waited_out_for_as_long_as_allowed(outage_s, ledger):
     switch = Path("down").absolute()
     settings = {"runners": {"env_mode": "inline"}, "faults": {"outage_s": outage_s}, "stop": FOREVER}
-    async with asyncrl.open_trainer(
-        small(Outage, env_config={"ledger": ledger, "switch": switch}, **settings)
-    ) as trainer:
+    config = small(Outage, env_config={"ledger": ledger, "switch": switch}, **settings)
+    async with asyncrl.open_trainer(config) as trainer:
         await until(lambda: trainer.policy.version > 1)
         switch.touch()
         if outage_s < 1:
@@ -265,10 +258,8 @@ async def test_deadlines_are_for_single_calls_not_for_a_hosts_whole_tick():
 async def test_an_env_and_its_children_are_gone_before_its_replacement_starts(kind, ledger):
     def env(context):
         earlier = [e for e in toys.read_ledger(ledger, "children") if e["at"][0] == context.env_index]
-        survivors = [
-            pid for entry in earlier for pid in (entry["pid"], *entry["pids"]) if psutil.pid_exists(pid)
-        ]
-        assert not survivors
+        pids = [pid for entry in earlier for pid in (entry["pid"], *entry["pids"])]
+        assert not any(map(psutil.pid_exists, pids))
         return toys.faulty_parent(context)
 
     env_config = {"ledger": ledger, "faults": [{"kind": kind, "at_call": 20, "lives": 2}]}
@@ -298,7 +289,7 @@ class Chatty(toys.Ledger):
         return super().step(action)
 
 
-async def test_output_goes_to_capped_logs_and_into_incidents(capfd):
+async def test_output_goes_to_capped_logs_and_into_fault_events(capfd):
     await asyncrl.train(small(Chatty, runners={"num_envs": 1}))
     assert all(event["output"].endswith("last words") for event in logged("env_fault"))
     assert "SIGABRT" in logged("env_fault")[0]["message"]
@@ -306,7 +297,7 @@ async def test_output_goes_to_capped_logs_and_into_incidents(capfd):
     assert capfd.readouterr() == ("", "")
 
 
-@pytest.mark.parametrize("victim", ["template", "frozen host"])
+@pytest.mark.parametrize("victim", ["fork server", "frozen host"])
 async def test_processes_that_are_harmed_from_outside_are_replaced(victim, ledger, batches):
     config = small(
         toys.Ledger, env_config={"ledger": ledger}, runners={"num_envs": 1}, faults=QUICK, stop=FOREVER
@@ -314,7 +305,10 @@ async def test_processes_that_are_harmed_from_outside_are_replaced(victim, ledge
     async with asyncrl.open_trainer(config):
         await until(lambda: batches)
         host = psutil.Process(toys.read_ledger(ledger, "create")[0]["pid"])
-        host.parent().kill() if victim == "template" else host.send_signal(signal.SIGSTOP)
+        if victim == "fork server":
+            host.parent().kill()
+        else:
+            host.send_signal(signal.SIGSTOP)
         await until(lambda: stepped(batches, 0, 1))
     assert not is_running(host.pid)
     assert len(logged("env_fault")) == 1
@@ -356,14 +350,12 @@ async def test_a_late_reply_is_never_paired_with_the_next_action():
         async def step(self, action):
             observation, _, *rest = self.env.step(action.copy())
             reply = observation.copy(), float(action[0]), *rest
-            asyncio.get_running_loop().call_later(
-                self.delays.pop(0) if self.delays else 0.02, self.replies.put_nowait, reply
-            )
+            delay_s = self.delays.pop(0) if self.delays else 0.02
+            asyncio.get_running_loop().call_later(delay_s, self.replies.put_nowait, reply)
             return await self.replies.get()
 
-    async with asyncrl.open_runner(
-        small(Echo, runners={"num_envs": 1}, faults={"step_timeout_s": 0.5})
-    ) as runner:
+    config = small(Echo, runners={"num_envs": 1}, faults={"step_timeout_s": 0.5})
+    async with asyncrl.open_runner(config) as runner:
         episodes = await runner.sample(num_episodes=10)
     assert (episodes[0].end, len(episodes[0])) == ("timed_out", 1)
     assert all(episode.rewards.tolist() == episode.actions[:, 0].tolist() for episode in episodes)

@@ -64,8 +64,8 @@ def test_envs_that_disturb_each_other_are_refused_inline():
 
 def test_a_modules_generator_differs_between_hosts(batches):
     asyncrl.run(small(quirks.ModuleGenerator, runners={"envs_per_host": 1}))
-    draws = np.concatenate([e.observations[:-1, 1] for e in batches.episodes])
-    assert len(set(draws)) == len(draws) == 256
+    samples = np.concatenate([e.observations[:-1, 1] for e in batches.episodes])
+    assert len(set(samples)) == len(samples) == 256
 
 
 @pytest.mark.parametrize(

@@ -27,20 +27,20 @@ def assign(count, step_s=1e-6, verdict="independent", mode="process", width=1, p
     assignment = HostAssignment(config, envs, lambda _, idle: Host(None, None, None, idle, None))
     for _ in range(100):
         assignment.spread(mode, width, verdict and Sharing(verdict))
-        if assignment.layout is None:
+        if assignment.sizing is None:
             return envs, assignment
-        assert [host.members for host in assignment.hosts] == [[0]]
-        assignment.layout.observe(Done(step_s, step_s), step_s)
+        assert [host.indices for host in assignment.hosts] == [[0]]
+        assignment.sizing.observe(Done(step_s, step_s), step_s)
     raise AssertionError("the timing never ended")
 
 
 def host_sizes(envs, assignment):
     """Also checks that each env is in exactly one host, and that all the records agree on which."""
-    assert sorted(index for host in assignment.hosts for index in host.members) == list(range(len(envs)))
+    assert sorted(index for host in assignment.hosts for index in host.indices) == list(range(len(envs)))
     for env in envs:
         assert env.host is assignment.hosts[assignment.numbers[env.index]]
-        assert env.index in env.host.members
-    return [len(host.members) for host in assignment.hosts]
+        assert env.index in env.host.indices
+    return [len(host.indices) for host in assignment.hosts]
 
 
 @given(st.just(1) | COUNTS, CHEAP_S | SLOW_S, VERDICTS, MODES, WIDTHS, st.none() | st.integers(1, 12))
@@ -84,4 +84,4 @@ def test_an_env_that_turns_slow_ends_alone_unless_the_hosts_are_fixed(count, num
     assert assignment.leaving == (set() if is_fixed else {slow})
     if not is_fixed:
         assignment.separate(slow)
-        assert (host_sizes(envs, assignment)[-1], slow.host.members) == (1, [slow.index])
+        assert (host_sizes(envs, assignment)[-1], slow.host.indices) == (1, [slow.index])

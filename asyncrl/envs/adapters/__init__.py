@@ -1,1 +1,1 @@
-"""One adapter for each kind of env, which joins it to the shared buffers."""
+"""One adapter for each env API, which joins it to the shared buffers."""

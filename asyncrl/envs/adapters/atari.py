@@ -13,7 +13,7 @@ STANDARD: dict[str, Any] = {"num_envs": 1, "num_threads": 1, "reward_clipping": 
 
 
 class Atari(AtariVectorEnv):
-    """ALE's vector env cannot draw the screen, so `render` shows the newest frame that the policy sees."""
+    """ALE's vector env cannot render, so `render` shows the newest frame that the policy sees."""
 
     def __init__(self, render_mode: str | None = None, **options: Any) -> None:
         if render_mode not in (None, "rgb_array"):

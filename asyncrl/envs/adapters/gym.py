@@ -1,4 +1,4 @@
-"""A gymnasium env, joined to its row of the board."""
+"""A gymnasium env, joined to its row of the step buffers."""
 
 import random
 from collections.abc import Mapping
@@ -38,7 +38,7 @@ _MOST_INFO_KEYS = 64
 class GymAdapter:
     """Serves a command in two halves, so that the worker can await an async env between them.
 
-    `call` makes the env call that the board asks for, and `record` puts its result on the board.
+    `call` makes the env call that the slot's command asks for, and `record` writes its result.
     Both run once for each env step, so they write through memoryviews, which are quicker than NumPy.
     """
 
@@ -128,7 +128,7 @@ class GymAdapter:
         self._phases[self._index], self._since[self._index] = phase, monotonic()
 
     def _seed(self) -> int:
-        """The seed that the runner chose, or else the next of this instance's. Incidents report it."""
+        """The seed that the runner chose, or else the next of this instance's. Faults report it."""
         seeds = self._buffers.seeds
         if seeds[self._row] == NO_SEED:
             seeds[self._row], self._next_seed = self._next_seed, self._seeds.getrandbits(31)
@@ -192,6 +192,5 @@ def unpack_reset(result: Any) -> tuple[Any, Any]:
 def unpack_step(result: Any) -> Any:
     if isinstance(result, (tuple, list)) and len(result) == 5:
         return result
-    raise BadData(
-        f"step() must return (observation, reward, terminated, truncated, info), not {result!r:.200}"
-    )
+    expected = "(observation, reward, terminated, truncated, info)"
+    raise BadData(f"step() must return {expected}, not {result!r:.200}")

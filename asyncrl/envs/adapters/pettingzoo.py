@@ -1,4 +1,4 @@
-"""A PettingZoo env, Parallel or AEC, joined to its row of the board and its mailbox."""
+"""A PettingZoo env, Parallel or AEC, joined to its row of the step buffers and its agent buffer."""
 
 from collections.abc import Coroutine, Mapping
 from dataclasses import dataclass
@@ -25,7 +25,8 @@ from asyncrl.envs.shared_memory import (
 from asyncrl.envs.spaces import MASK_KEY, NO_SPACE, EnvSpec, describe
 from asyncrl.envs.validation import BadData, find_mask, flag
 
-_KINDS_KEPT = 256
+_CODECS_KEPT = 256
+_EMPTY: Mapping[Any, Any] = {}
 
 
 def is_multi_agent(env: Any) -> bool:
@@ -33,7 +34,7 @@ def is_multi_agent(env: Any) -> bool:
     return callable(getattr(env, "observation_space", None))
 
 
-def takes_turns(env: Any) -> bool:
+def is_aec(env: Any) -> bool:
     """Whether a multi-agent env is an AEC env, rather than a Parallel one."""
     return hasattr(env, "last")
 
@@ -50,32 +51,34 @@ def describe_agents(env: Any) -> EnvSpec:
 
 
 @dataclass(slots=True)
-class _Life:
+class _AgentState:
+    """One agent, from when it joins an episode until it leaves."""
+
     number: int
     name: str
-    kind: AgentCodec
+    codec: AgentCodec
     observation: bytes = b""
 
 
 class PettingZooAdapter(GymAdapter):
-    """One step takes the actions of all who are to move, and gives a turn to all who are next or are done.
+    """One step takes the actions of all who are to act, and gives an `AgentStep` to all who are next or done.
 
-    A reward is held until its agent's next turn, so that it goes to that agent's last action.
+    A reward is held until its agent's next observation, so that it goes to that agent's last action.
     """
 
     def __init__(
         self, env: Any, spec: EnvSpec, memory: SharedMemory, request: Create, final_infos: FinalInfos
     ) -> None:
         super().__init__(env, spec, memory, request, final_infos)
-        self._mailboxes = AgentBuffers(self._buffers)
-        self._play = self._play_in_turn if takes_turns(env) else self._play_together
+        self._agent_buffers = AgentBuffers(self._buffers)
+        self._advance = self._advance_aec if is_aec(env) else self._advance_parallel
         self._awaits, self._action_masks = is_async_env(env), mask_method(env)
         self._masks_by_agent = bool(self._action_masks and signature_of(self._action_masks).parameters)
-        self._kinds: dict[tuple[int, int], tuple[AgentCodec, Any]] = {}
-        self._lives: dict[Any, _Life] = {}
+        self._codecs: dict[tuple[int, int], tuple[AgentCodec, Any]] = {}
+        self._states: dict[Any, _AgentState] = {}
         self._agents: dict[int, Any] = {}
-        self._owed: dict[Any, float] = {}
-        self._turns: list[AgentStep] = []
+        self._pending_rewards: dict[Any, float] = {}
+        self._agent_steps: list[AgentStep] = []
         self._joined, self._reward, self._truncated = 0, 0.0, False
         self._last_info: Any = None
 
@@ -84,13 +87,13 @@ class PettingZooAdapter(GymAdapter):
         if not command:
             return NOTHING_TO_DO
         self._commands[self._row] = 0
-        self._stepping, self._turns, self._truncated = command == STEP, [], False
+        self._stepping, self._agent_steps, self._truncated = command == STEP, [], False
         self._begin(IN_STEP if self._stepping else IN_RESET)
         if not self._stepping:
-            self._lives, self._agents, self._owed, self._joined, self._reward = {}, {}, {}, 0, 0.0
+            self._states, self._agents, self._pending_rewards, self._joined, self._reward = {}, {}, {}, 0, 0.0
             self._steps = 0
-        play: Coroutine[Any, Any, bool] = self._play(self._actions() if self._stepping else None)
-        return play if self._awaits else run_at_once(play)
+        advance: Coroutine[Any, Any, bool] = self._advance(self._actions() if self._stepping else None)
+        return advance if self._awaits else run_at_once(advance)
 
     def record(self, result: Any) -> None:
         """`result` is whether any agent is left."""
@@ -100,7 +103,7 @@ class PettingZooAdapter(GymAdapter):
         if self._stepping and self._reaches_limit() and result:
             self._truncate_all()
             result = False
-        self._mailboxes.write(row, self._turns)
+        self._agent_buffers.write(row, self._agent_steps)
         if not self._stepping:
             self._rewards[row], self._outcomes[row] = 0.0, STARTED
             return
@@ -111,29 +114,29 @@ class PettingZooAdapter(GymAdapter):
         self._outcomes[row] = STEPPED if result else TRUNCATED if self._truncated else TERMINATED
 
     def _truncate_all(self) -> None:
-        """In place of the turns to act that this step has given."""
-        for turn in self._turns:
-            if turn.outcome == STEPPED:
-                turn.outcome = TRUNCATED
-            if turn.outcome == STARTED or turn.life in self._agents:
-                del self._lives[self._agents.pop(turn.life)]
-        self._turns = [turn for turn in self._turns if turn.outcome != STARTED]
-        for agent in list(self._lives):
+        """End every agent's trajectory, in place of asking for the next actions."""
+        for step in self._agent_steps:
+            if step.outcome == STEPPED:
+                step.outcome = TRUNCATED
+            if step.outcome == STARTED or step.life in self._agents:
+                del self._states[self._agents.pop(step.life)]
+        self._agent_steps = [step for step in self._agent_steps if step.outcome != STARTED]
+        for agent in list(self._states):
             self._finish(agent, None, None, False)
         self._truncated = True
 
     def _actions(self) -> dict[Any, Any]:
         actions = {}
-        for move in self._mailboxes.moves(self._row):
-            agent = self._agents[move.life]
-            actions[agent] = self._lives[agent].kind.unpack_action(move.action)
+        for action in self._agent_buffers.read_actions(self._row):
+            agent = self._agents[action.life]
+            actions[agent] = self._states[agent].codec.unpack_action(action.action)
         return actions
 
-    async def _play_together(self, actions: dict[Any, Any] | None) -> bool:
+    async def _advance_parallel(self, actions: dict[Any, Any] | None) -> bool:
         env = self.env
         result = env.reset(seed=self._seed()) if actions is None else env.step(actions)
         result = await result if self._awaits else result
-        rewards = terminations = truncations = _NOBODY
+        rewards = terminations = truncations = _EMPTY
         if actions is None:
             observations, infos = unpack_reset(result)
         else:
@@ -142,21 +145,23 @@ class PettingZooAdapter(GymAdapter):
             if type(table) is not dict and not isinstance(table, Mapping):
                 raise BadData(f"a parallel env must give dicts by agent, not {result!r:.200}")
         for agent, reward in rewards.items():
-            self._pay(agent, reward)
+            self._add_reward(agent, reward)
         present, anyone = dict.fromkeys(env.agents), False
-        for agent in self._lives | present:
+        for agent in self._states | present:
             terminated = flag(terminations.get(agent, False), "terminated")
             if terminated or flag(truncations.get(agent, False), "truncated") or agent not in present:
                 self._finish(agent, observations.get(agent), infos.get(agent), terminated)
                 continue
             anyone = True
             if agent in observations:
-                self._prompt(agent, observations[agent], infos.get(agent))
-        if len(self._owed) > len(present):  # some joined and left within the step
-            self._owed = {agent: amount for agent, amount in self._owed.items() if agent in present}
+                self._request_action(agent, observations[agent], infos.get(agent))
+        if len(self._pending_rewards) > len(present):  # some joined and left within the step
+            self._pending_rewards = {
+                agent: amount for agent, amount in self._pending_rewards.items() if agent in present
+            }
         return anyone
 
-    async def _play_in_turn(self, actions: dict[Any, Any] | None) -> bool:
+    async def _advance_aec(self, actions: dict[Any, Any] | None) -> bool:
         env, finished = self.env, set()
         result = env.reset(seed=self._seed()) if actions is None else env.step(actions[env.agent_selection])
         if self._awaits:
@@ -164,9 +169,9 @@ class PettingZooAdapter(GymAdapter):
         while env.agents:
             agent, last = env.agent_selection, env.last()
             observation, reward, terminated, truncated, info = await last if isawaitable(last) else last
-            self._pay(agent, reward)
+            self._add_reward(agent, reward)
             if not (flag(terminated, "terminated") or flag(truncated, "truncated")):
-                self._prompt(agent, observation, info)
+                self._request_action(agent, observation, info)
                 break
             if agent in finished:
                 raise BadData(f"agent {agent} is done, and step(None) did not remove it from env.agents")
@@ -176,65 +181,57 @@ class PettingZooAdapter(GymAdapter):
             result = env.step(None)
             if self._awaits:
                 await result
-        for agent in [agent for agent in self._lives if agent not in env.agents]:
+        for agent in [agent for agent in self._states if agent not in env.agents]:
             # It has left without the turn in which `last` would have told of its end.
-            self._pay(agent, getattr(env, "_cumulative_rewards", _NOBODY).get(agent, 0.0))
-            self._finish(agent, None, None, getattr(env, "terminations", _NOBODY).get(agent))
+            self._add_reward(agent, getattr(env, "_cumulative_rewards", _EMPTY).get(agent, 0.0))
+            self._finish(agent, None, None, getattr(env, "terminations", _EMPTY).get(agent))
         return bool(env.agents)
 
-    def _pay(self, agent: Any, reward: Any) -> None:
+    def _add_reward(self, agent: Any, reward: Any) -> None:
         try:
-            amount = (
-                reward
-                if type(reward) is float
-                else float(reward.item() if hasattr(reward, "item") else reward)
-            )
+            is_array = type(reward) is not float and hasattr(reward, "item")
+            amount = float(reward.item() if is_array else reward)
         except (TypeError, ValueError, OverflowError):
             raise BadData(f"the reward of agent {agent} is not one number: {reward!r:.200}") from None
-        self._owed[agent] = self._owed.get(agent, 0.0) + amount
+        self._pending_rewards[agent] = self._pending_rewards.get(agent, 0.0) + amount
         self._reward += amount
 
-    def _prompt(self, agent: Any, observation: Any, info: Any) -> None:
+    def _request_action(self, agent: Any, observation: Any, info: Any) -> None:
         if self._action_masks is not None and find_mask(observation, info) is None:
             masks = self._action_masks(agent) if self._masks_by_agent else self._action_masks()
             info = {MASK_KEY: masks.get(agent, masks) if isinstance(masks, Mapping) else masks}
-        if (life := self._lives.get(agent)) is not None:
-            self._add_turn(life, STEPPED, self._owed.pop(agent, 0.0), observation, info)
+        if (state := self._states.get(agent)) is not None:
+            self._add_step(state, STEPPED, self._pending_rewards.pop(agent, 0.0), observation, info)
             return
-        life = self._lives[agent] = _Life(self._joined, str(agent), self._kind_of(agent))
-        self._agents[life.number], self._joined = agent, self._joined + 1
-        self._add_turn(life, STARTED, 0.0, observation, info)
-        self._turns[-1].spec = life.kind.encoded
+        state = self._states[agent] = _AgentState(self._joined, str(agent), self._codec_of(agent))
+        self._agents[state.number] = agent
+        self._joined += 1
+        self._add_step(state, STARTED, 0.0, observation, info)
+        self._agent_steps[-1].spec = state.codec.encoded
 
     def _finish(self, agent: Any, observation: Any, info: Any, terminated: Any) -> None:
         """An agent that never acted has no trajectory. One that just vanishes is truncated where it stood."""
-        reward, self._last_info = self._owed.pop(agent, 0.0), info
+        reward, self._last_info = self._pending_rewards.pop(agent, 0.0), info
         self._truncated |= not terminated
-        if (life := self._lives.pop(agent, None)) is not None:
-            del self._agents[life.number]
-            self._add_turn(life, TERMINATED if terminated else TRUNCATED, reward, observation, info)
+        if (state := self._states.pop(agent, None)) is not None:
+            del self._agents[state.number]
+            self._add_step(state, TERMINATED if terminated else TRUNCATED, reward, observation, info)
 
-    def _add_turn(self, life: _Life, outcome: int, reward: float, observation: Any, info: Any) -> None:
+    def _add_step(self, state: _AgentState, outcome: int, reward: float, observation: Any, info: Any) -> None:
         if observation is not None or outcome < TERMINATED:
             try:
-                life.observation = life.kind.pack_observation(observation, info)
+                state.observation = state.codec.pack_observation(observation, info)
             except BadData as error:
-                raise BadData(f"agent {life.name}: {error}") from None
-        self._turns.append(
-            AgentStep(life.number, life.name, life.kind.key, outcome, reward, life.observation)
-        )
+                raise BadData(f"agent {state.name}: {error}") from None
+        step = AgentStep(state.number, state.name, state.codec.key, outcome, reward, state.observation)
+        self._agent_steps.append(step)
 
-    def _kind_of(self, agent: Any) -> AgentCodec:
+    def _codec_of(self, agent: Any) -> AgentCodec:
         spaces = self.env.observation_space(agent), self.env.action_space(agent)
         key = id(spaces[0]), id(spaces[1])
-        if key not in self._kinds:
-            if len(self._kinds) >= _KINDS_KEPT:
-                self._kinds.clear()
-            self._kinds[key] = (
-                AgentCodec(describe(*spaces)),
-                spaces,
-            )  # holding the spaces keeps their ids taken
-        return self._kinds[key][0]
-
-
-_NOBODY: Mapping[Any, Any] = {}
+        if key not in self._codecs:
+            if len(self._codecs) >= _CODECS_KEPT:
+                self._codecs.clear()
+            # Holding the spaces keeps their ids from being reused.
+            self._codecs[key] = AgentCodec(describe(*spaces)), spaces
+        return self._codecs[key][0]

@@ -1,4 +1,4 @@
-"""A gymnasium VectorEnv, joined to its rows of the board."""
+"""A gymnasium VectorEnv, joined to its rows of the step buffers."""
 
 from collections.abc import Callable, Mapping
 from copy import deepcopy
@@ -32,7 +32,7 @@ from asyncrl.errors import ConfigError
 class VectorAdapter(GymAdapter):
     """Makes every autoreset mode look like explicit resets.
 
-    The sub-envs step together, so commands stay on the board until every row has one.
+    The sub-envs step together, so commands stay in the buffers until every row has one.
     """
 
     def __init__(
@@ -42,7 +42,7 @@ class VectorAdapter(GymAdapter):
         self._action_masks = mask_method(env)
         if request.step_limit is not None:
             _limit_steps(env.unwrapped, request.step_limit)
-        # `metadata` may be shared with other envs of the class, so the attribute is the better witness.
+        # `metadata` may be shared with other envs of the class, so the attribute is more reliable.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
         if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
@@ -101,8 +101,9 @@ class VectorAdapter(GymAdapter):
         if not np.shape(rewards) == np.shape(terminated) == np.shape(truncated) == self._ended.shape:
             raise BadData(f"step() must give rewards and flags of shape {self._ended.shape}")
         for name, flags in (("terminated", terminated), ("truncated", truncated)):
-            for value in () if getattr(flags, "dtype", None) == np.bool_ else flags:
-                flag(value, name)
+            if getattr(flags, "dtype", None) != np.bool_:
+                for value in flags:
+                    flag(value, name)
         self._write_batch(observations, infos, np.ones_like(self._ended))
         outcomes = np.where(terminated, TERMINATED, np.where(truncated, TRUNCATED, STEPPED))
         outcomes[self._resetting] = STARTED
@@ -116,10 +117,9 @@ class VectorAdapter(GymAdapter):
         self._buffers.outcomes[self._rows] = outcomes
 
     def _swap_in_final_observations(self, infos: Any) -> None:
-        """The board now shows the next episodes' first observations: keep those for the resets to come."""
-        self._first_observations = {
-            k: v.copy() for k, v in take(self._buffers.observations, self._rows).items()
-        }
+        """The buffers now hold the next episodes' first observations: keep those for the resets to come."""
+        observations = take(self._buffers.observations, self._rows)
+        self._first_observations = {name: column.copy() for name, column in observations.items()}
         self._first_masks = self._buffers.masks[self._rows].copy()
         for i in np.flatnonzero(self._ended).tolist():
             info = _sub_info(infos, i, "final_obs")
@@ -142,7 +142,7 @@ class VectorAdapter(GymAdapter):
 
 
 class _KeepFinalObservation(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """SyncVectorEnv resets without copying `final_obs`, which an env that reuses its buffer spoils."""
+    """SyncVectorEnv resets without copying `final_obs`, which an env that reuses its buffer overwrites."""
 
     def step(self, action: Any) -> Any:
         result = self.env.step(action)

@@ -23,22 +23,24 @@ class LeakReport(Struct):
 
 async def find_leaks(config: Config, launcher: Launcher, horizon: int | None) -> LeakReport:
     """Take `horizon` steps. Without one, take 8,000, or as many as a minute allows."""
-    steps, limit_s = max(2, (horizon or 8000) // _ROUNDS), float("inf") if horizon else _MOST_S / _ROUNDS
-    async with open_random_player(config, launcher) as walker:
-        await walker.start(config.seed)
-        await walker.pool.ask(_begin)
-        steps, taken = len(await walker.walk(steps, limit_s)), 0  # a warm-up, for caches and lazy imports
-        walker.episodes = 0
+    steps = max(2, (horizon or 8000) // _ROUNDS)
+    limit_s = float("inf") if horizon else _MOST_S / _ROUNDS
+    async with open_random_player(config, launcher) as player:
+        await player.start(config.seed)
+        await player.pool.ask(_begin)
+        steps = len(await player.play(steps, limit_s))  # a warm-up, for caches and lazy imports
+        player.episodes = taken = 0
         for round_ in range(_ROUNDS + 1):
-            taken += len(await walker.walk(steps, float("inf"))) if round_ else 0
+            if round_:
+                taken += len(await player.play(steps, float("inf")))
             # What an env keeps for one episode is no leak, unless its episodes never end.
-            if len(walker.resets) > 1:
-                await walker.reset()
-            walker.steps.clear()
-            del walker.resets[2:]
-            await walker.pool.ask(_mark)
-        [leaks] = await walker.pool.ask(_finish)
-    return LeakReport(leaks, taken, walker.episodes)
+            if len(player.resets) > 1:
+                await player.reset()
+            player.steps.clear()
+            del player.resets[2:]
+            await player.pool.ask(_mark)
+        [leaks] = await player.pool.ask(_finish)
+    return LeakReport(leaks, taken, player.episodes)
 
 
 def _begin(env: Any) -> None:

@@ -60,8 +60,8 @@ class EnvReport(Struct, kw_only=True):
 async def check_env(config: Config, launcher: Launcher) -> EnvReport:
     """Raises `EnvError` for a fault in the first steps, and `ConfigError` if the env cannot be used."""
     began = time.monotonic()
-    async with open_random_player(config, launcher) as walker:
-        build_s, pool = time.monotonic() - began, walker.pool
+    async with open_random_player(config, launcher) as player:
+        build_s, pool = time.monotonic() - began, player.pool
         [(observation_space, action_space, has_mask_method)] = await pool.ask(_spaces)
         boxes = {
             leaf.name: box
@@ -69,18 +69,18 @@ async def check_env(config: Config, launcher: Launcher) -> EnvReport:
             if isinstance(box := leaf.pick(observation_space), spaces.Box)
         }
         out_of_bounds: set[str] = set()
-        walker.on_results = lambda results: out_of_bounds.update(_outside(boxes, results.observations))
-        first = [await walker.start(1), *await walker.walk(_REPLAYED_STEPS, _REPLAYED_S)]
+        player.on_results = lambda results: out_of_bounds.update(_outside(boxes, results.observations))
+        first = [await player.start(1), *await player.play(_REPLAYED_STEPS, _REPLAYED_S)]
         again, other = [
-            [await walker.start(seed), *await walker.walk(len(first) - 1, np.inf)] for seed in (1, 2)
+            [await player.start(seed), *await player.play(len(first) - 1, np.inf)] for seed in (1, 2)
         ]
-        dtypes, fault = await _wrong_dtypes(walker, boxes) if boxes else {}, None
+        dtypes = await _wrong_dtypes(player, boxes) if boxes else {}
+        fault = None
         try:
-            await walker.start(3)
-            await walker.walk(_MOST_STEPS, _MOST_S)
+            await player.start(3)
+            await player.play(_MOST_STEPS, _MOST_S)
         except EnvError as error:  # enough is known by now to be of use for an env that is merely flaky
             fault = error
-    mask = _mask_source(pool.spec, has_method=has_mask_method, masked=walker.masked)
     return EnvReport(
         mode=launcher.mode,
         is_atari=launcher.source.is_atari,
@@ -88,16 +88,16 @@ async def check_env(config: Config, launcher: Launcher) -> EnvReport:
         observation_space=str(observation_space),
         action_space=str(action_space),
         build_s=build_s,
-        reset_s=median(call.wall_s for call in walker.resets),
-        step_s=median(call.wall_s for call in walker.steps),
-        slowest_step_s=max(call.wall_s for call in walker.steps),
-        own_host=is_slow(walker.steps),
-        waiting_s=waiting_s(walker.steps),
+        reset_s=median(call.wall_s for call in player.resets),
+        step_s=median(call.wall_s for call in player.steps),
+        slowest_step_s=max(call.wall_s for call in player.steps),
+        own_host=is_slow(player.steps),
+        waiting_s=waiting_s(player.steps),
         traits=pool.traits,
-        mask=mask,
-        steps=len(walker.steps) * pool.size,
-        episodes=walker.episodes,
-        masked=walker.masked,
+        mask=_mask_source(pool.spec, has_method=has_mask_method, masked=player.masked),
+        steps=len(player.steps) * pool.size,
+        episodes=player.episodes,
+        masked=player.masked,
         repeatable=first == again,
         varies=first != other,
         wrong_dtypes=dtypes,
@@ -114,15 +114,13 @@ def _outside(boxes: dict[str, spaces.Box], observations: Columns) -> list[str]:
     ]
 
 
-async def _wrong_dtypes(walker: RandomPlayer, boxes: dict[str, spaces.Box]) -> dict[str, str]:
-    """The board converts dtypes, so this looks at one step and one reset directly."""
-    spec = walker.pool.spec
-    await walker.start(4)
-    actions = random_actions(spec, walker.latest, np.random.default_rng(0))
-    [observations] = await walker.pool.ask(partial(_raw_observations, spec, actions))
-    values = (
-        (leaf, leaf.pick(observation)) for observation in observations for leaf in spec.observation.leaves
-    )
+async def _wrong_dtypes(player: RandomPlayer, boxes: dict[str, spaces.Box]) -> dict[str, str]:
+    """The step buffers convert dtypes, so this looks at one step and one reset directly."""
+    spec = player.pool.spec
+    await player.start(4)
+    actions = random_actions(spec, player.latest, np.random.default_rng(0))
+    [observations] = await player.pool.ask(partial(_raw_observations, spec, actions))
+    values = ((leaf, leaf.pick(each)) for each in observations for leaf in spec.observation.leaves)
     return {
         leaf.name: str(getattr(value, "dtype", type(value).__name__))
         for leaf, value in values
@@ -143,23 +141,22 @@ def _spaces(env: Any) -> tuple[Any, Any, bool]:
     has_mask_method = mask_method(env) is not None
     if is_multi_agent(env):
         agents = possible_agents(env)
-        of = [
-            {str(agent): space(agent) for agent in agents} or "as its agents join"
-            for space in (env.observation_space, env.action_space)
-        ]
-        return of[0], of[1], has_mask_method
+        observation_spaces = {str(agent): env.observation_space(agent) for agent in agents}
+        action_spaces = {str(agent): env.action_space(agent) for agent in agents}
+        unknown = "as its agents join"
+        return observation_spaces or unknown, action_spaces or unknown, has_mask_method
     prefix = "single_" if isinstance(env, VectorEnv) else ""
     return getattr(env, f"{prefix}observation_space"), true_action_space(env), has_mask_method
 
 
 def _raw_observations(spec: EnvSpec, actions: Columns, env: Any) -> Any:
-    action = spec.action.nest(
-        actions if isinstance(env, VectorEnv) else {k: v[0] for k, v in actions.items()}
-    )
+    if not isinstance(env, VectorEnv):
+        actions = {name: column[0] for name, column in actions.items()}
+    action = spec.action.nest(actions)
 
     async def from_async_env() -> list[Any]:
         return [copy.deepcopy((await env.step(action))[0]), (await env.reset(seed=5))[0]]
 
-    return (
-        from_async_env() if is_async_env(env) else [copy.deepcopy(env.step(action)[0]), env.reset(seed=5)[0]]
-    )
+    if is_async_env(env):
+        return from_async_env()
+    return [copy.deepcopy(env.step(action)[0]), env.reset(seed=5)[0]]

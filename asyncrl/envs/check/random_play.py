@@ -41,13 +41,12 @@ class RandomPlayer:
         self._seed += 1000
         return await self._tick(self.resets)
 
-    async def walk(self, steps: int, limit_s: float) -> list[bytes]:
-        """Go on, and return a digest of what each step gave."""
+    async def play(self, steps: int, limit_s: float) -> list[bytes]:
+        """Take `steps` steps, or as many as `limit_s` allows, and return a digest of what each gave."""
         trace, deadline = list[bytes](), time.monotonic() + limit_s
         while len(trace) < steps and (len(trace) < 2 or time.monotonic() < deadline):
-            if (
-                ended := self.latest.outcomes >= TERMINATED
-            ).any():  # starting all afresh suits every autoreset mode
+            ended = self.latest.outcomes >= TERMINATED
+            if ended.any():  # resetting all the sub-envs suits every autoreset mode
                 self.episodes += int(ended.sum())
                 await self.reset()
             self.pool.step(self._slots, random_actions(self.pool.spec, self.latest, self._random))
@@ -59,15 +58,14 @@ class RandomPlayer:
         while not len((results := pool.collect()[0]).slots):
             pool.submit()
             await pool.wait()
-        assert pool.last_call is not None
-        timings.append(pool.last_call)
+        assert pool.last_tick is not None
+        timings.append(pool.last_tick)
         self.latest, parts = results, results.parts
         self.masked |= not all(part.masks.all() for part in parts)
         if self.on_results is not None:
             self.on_results(results)
-        return hashlib.sha1(
-            b"".join(a.tobytes() for part in parts for a in (*part.observations.values(), part.rewards))
-        ).digest()
+        arrays = (array for part in parts for array in (*part.observations.values(), part.rewards))
+        return hashlib.sha1(b"".join(array.tobytes() for array in arrays)).digest()
 
 
 @asynccontextmanager
@@ -75,11 +73,10 @@ async def open_random_player(config: Config, launcher: Launcher) -> AsyncIterato
     """The first fault raises `EnvError`."""
     faults = replace(config.faults, restart_envs=False, recycle_episodes=None)
     # Only one is built. The number just says that there will be others, so that two are tried together.
-    config = replace(
-        config, faults=faults, runners=replace(config.runners, num_envs=max(2, config.runners.num_envs))
-    )
+    runners = replace(config.runners, num_envs=max(2, config.runners.num_envs))
+    config = replace(config, faults=faults, runners=runners)
     async with open_pool(config, EnvIdentities.split(1, 1, config.seed)[0], launcher, lambda _: None) as pool:
         await pool.ask(callable)  # which waits until the host is idle
-        pool.collect()  # the notice that the env is ready
+        pool.collect()  # the `EnvChange` that says that the env is ready
         pool.timed = True
         yield RandomPlayer(pool)

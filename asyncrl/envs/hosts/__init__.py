@@ -1,1 +1,1 @@
-"""The places where sub-envs live: processes, or tasks on the runner's loop."""
+"""Hosts, which run env instances: processes, or tasks on the runner's loop."""

@@ -12,7 +12,7 @@ from asyncrl.envs.async_env import run_at_once
 from asyncrl.envs.factory import EnvFactory
 from asyncrl.envs.hosts import orphans
 from asyncrl.envs.hosts.interference import try_together
-from asyncrl.envs.hosts.messages import Inbox, Quit, Report, Request, Started, send
+from asyncrl.envs.hosts.messages import MessageReader, Quit, Report, Request, Started, send
 from asyncrl.envs.hosts.process_state import Generator, seed_generators
 from asyncrl.envs.hosts.spawn import STACK_SIGNAL, Spawn
 from asyncrl.envs.hosts.worker import HostSettings, Interrupted, Worker
@@ -35,10 +35,10 @@ def serve(
     pid = os.getpid()
 
     def build(identity: dict[str, Any]) -> Any:
-        source = load()
-        # Every fork starts with the template's generator states, so envs that use those would all be alike.
+        factory = load()
+        # Every fork starts with the server's generator states, so envs that use those would all be alike.
         seed_generators(generators, derive_seed(identity["seed"], Stream.GLOBALS))
-        return source.build(identity, remote=True)
+        return factory.build(identity, remote=True)
 
     def report(message: Report) -> None:
         with suppress(ConnectionError):
@@ -51,8 +51,8 @@ def serve(
         if serving:
             raise Interrupted
 
-    site = HostSettings(build, try_together, generators, owns_process=True, awaits=False)
-    worker = Worker(site, SharedMemory(spawn.num_envs, memory), report)
+    settings = HostSettings(build, try_together, generators, owns_process=True, awaits=False)
+    worker = Worker(settings, SharedMemory(spawn.num_envs, memory), report)
     serving, reaper = True, orphans.Reaper()
     try:
         signal.signal(signal.SIGTERM, interrupt)
@@ -61,7 +61,7 @@ def serve(
             if isinstance(request, Quit):
                 break
             run_at_once(worker.handle(request))
-            reaper.tend()
+            reaper.reap()
     except (Interrupted, ConnectionError):
         pass
     finally:
@@ -70,9 +70,9 @@ def serve(
 
 
 def _requests(connection: socket.socket) -> Iterator[Request]:
-    inbox: Inbox[Request] = Inbox(Request)
+    reader: MessageReader[Request] = MessageReader(Request)
     while data := connection.recv(65536):
-        yield from inbox.feed(data)
+        yield from reader.feed(data)
 
 
 def _redirect_output(spawn: Spawn) -> None:

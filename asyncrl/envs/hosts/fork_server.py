@@ -1,4 +1,4 @@
-"""The template process: it imports the env once, forks hosts, and clears up after them."""
+"""The fork server's process: it imports the env once, forks hosts, and clears up after them."""
 
 import gc
 import os
@@ -37,12 +37,12 @@ def main() -> None:
 
     load = cache(lambda: unpack(package))
     _preload(load, trainer)
-    nursery = _Server(control, load, find_generators())
+    server = _Server(control, load, find_generators())
     gc.freeze()  # or each host's collector would touch, and so copy, all the imported objects
     try:
-        nursery.serve(trainer)
+        server.serve(trainer)
     finally:
-        nursery.close()
+        server.close()
     os._exit(0)
 
 

@@ -21,7 +21,7 @@ _IMPORT_S = 120.0
 
 
 class Connection(Protocol):
-    """One life of a host. Its reports go to a callback, on the loop, and the last is `Exited`."""
+    """A host from one start to its exit. It reports to a callback, on the loop; last of all `Exited`."""
 
     writes_log: bool
 
@@ -46,7 +46,7 @@ class Connection(Protocol):
         """Stop listening. The host is left to close its envs and exit by itself."""
 
 
-class Call(Struct):
+class HostCall(Struct):
     """The env call that a host is in, or was in last."""
 
     index: int
@@ -54,10 +54,10 @@ class Call(Struct):
     since: float
 
 
-class Ending(Struct):
-    """How one life of a host ended."""
+class HostExit(Struct):
+    """How a host exited, and in which env call."""
 
-    call: Call
+    call: HostCall
     code: int | None
     stack: str
     timed_out: bool
@@ -73,23 +73,23 @@ class Host:
         log: HostLog,
         heartbeat: Heartbeat,
         idle: Array,
-        on_report: Callable[["Host", Report | Ending], None],
+        on_report: Callable[["Host", Report | HostExit], None],
     ) -> None:
         """`idle` is this host's one-element view of an array, so that the pool can read all hosts at once."""
-        self.members: list[int] = []
+        self.indices: list[int] = []
         self.log = log
         self.connection: Connection | None = None
         self.quitting = False
         self.last_tick: Done | None = None
         """The time that the last request took, if it was a tick."""
-        self.overdue: Call | None = None
+        self.overdue: HostCall | None = None
         """The call that passed its deadline, from then until the host has exited."""
         self._connect, self._heartbeat, self._idle, self._on_report = connect, heartbeat, idle.data, on_report
         self._queue: deque[Request] = deque()
         self._request: Request | None = None
         self._sent_at = 0.0
-        self._suspect: Call | None = None
-        self._answers: deque[asyncio.Future[Done | None]] = deque()
+        self._suspect: HostCall | None = None
+        self._replies: deque[asyncio.Future[Done | None]] = deque()
 
     @property
     def accepting(self) -> bool:
@@ -114,9 +114,9 @@ class Host:
 
     def ask(self, request: Ask) -> "asyncio.Future[Done | None]":
         """The result is None if the host exits first."""
-        self._answers.append(asyncio.get_running_loop().create_future())
+        self._replies.append(asyncio.get_running_loop().create_future())
         self.request(request)
-        return self._answers[-1]
+        return self._replies[-1]
 
     def quit(self) -> None:
         """Have the host close its envs and exit, once its current request is done."""
@@ -125,19 +125,19 @@ class Host:
             self.quitting = True
             self.request(Quit())
 
-    def current_call(self) -> Call:
-        since = self._heartbeat.since[self.members]
-        index = self.members[since.argmax()]
+    def current_call(self) -> HostCall:
+        since = self._heartbeat.since[self.indices]
+        index = self.indices[since.argmax()]
         if self._request is not None and since.max() >= self._sent_at:
-            return Call(index, PHASES[self._heartbeat.phases[index]], float(since.max()))
+            return HostCall(index, PHASES[self._heartbeat.phases[index]], float(since.max()))
         match self._request:  # not yet begun
             case Create(index):
-                return Call(index, "create", self._sent_at)
+                return HostCall(index, "create", self._sent_at)
             case Ask(index):
-                return Call(index, "step", self._sent_at)
+                return HostCall(index, "step", self._sent_at)
             case Close(index):
-                return Call(index, "close", self._sent_at)
-        return Call(index, "close" if self.quitting else "step", self._sent_at)
+                return HostCall(index, "close", self._sent_at)
+        return HostCall(index, "close" if self.quitting else "step", self._sent_at)
 
     def enforce_deadline(self, faults: Faults) -> None:
         """Abort the host if one env call has taken too long."""
@@ -185,7 +185,7 @@ class Host:
         elif not self.overdue:  # else it is a late reply from a host that has been given up
             if isinstance(report, Done):
                 if isinstance(self._request, Ask):
-                    self._answers.popleft().set_result(report)
+                    self._replies.popleft().set_result(report)
                 self.last_tick = report if isinstance(self._request, Tick) else None
                 self._request, self._idle[0] = None, True
                 if self._queue:
@@ -195,13 +195,13 @@ class Host:
     def _exit(self, report: Exited) -> None:
         timed_out = self.overdue is not None
         orderly = self.quitting and report.code == 0 and not timed_out
-        ending = Ending(self.overdue or self.current_call(), report.code, report.stack, timed_out, orderly)
-        while self._answers:
-            self._answers.popleft().set_result(None)
+        call = self.overdue or self.current_call()
+        while self._replies:
+            self._replies.popleft().set_result(None)
         self._queue.clear()
         self.connection = self._request = self.overdue = None
         self._idle[0], self.quitting = True, False
-        self._on_report(self, ending)
+        self._on_report(self, HostExit(call, report.code, report.stack, timed_out, orderly))
 
 
 def deadline_s(faults: Faults, phase: FaultPhase) -> float:

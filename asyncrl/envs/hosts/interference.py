@@ -1,7 +1,7 @@
 """Finding out whether two instances of an env disturb each other in one process.
 
-The first instance takes the same random actions twice: alone, and in turns with a second. Each play is in a
-sandboxed fork, so both start from the same state, and the real instance is not touched.
+The first instance takes the same random actions twice: alone, and alternating with a second. Each trial is in
+a sandboxed fork, so both start from the same state, and the real instance is not touched.
 """
 
 import asyncio
@@ -26,10 +26,10 @@ from asyncrl.envs.results import Results, read_agents, read_results
 from asyncrl.envs.shared_memory import RESET, STEP, TERMINATED, SharedMemory
 
 _FEWEST_CALLS, _MOST_CALLS = 18, 128
-_ENOUGH_S, _LONGEST_PLAY_S, _LONGEST_BUILD_S = 0.05, 1.0, 10.0
+_ENOUGH_S, _LONGEST_TRIAL_S, _LONGEST_BUILD_S = 0.05, 1.0, 10.0
 
 
-class _Call(msgspec.Struct, array_like=True):
+class _CallRecord(msgspec.Struct, array_like=True):
     """Checksums of what one call of the first instance gave, and the time that it took."""
 
     observations: int = 0
@@ -38,20 +38,20 @@ class _Call(msgspec.Struct, array_like=True):
     refusal: str | None = None
 
 
-async def try_together(site: HostSettings, first: FirstEnv, on_wait: Callable[[], None]) -> Sharing:
+async def try_together(settings: HostSettings, first: FirstEnv, on_wait: Callable[[], None]) -> Sharing:
     """The verdict is unknown for an env that is slow, or that acts outside its process."""
 
     async def pause(seconds: float) -> None:
         on_wait()
-        await (asyncio.sleep if site.awaits else _block)(seconds)
+        await (asyncio.sleep if settings.awaits else _block)(seconds)
 
     def work(write: sandbox.Write) -> None:
-        write(msgspec.json.encode(_compare(site, first)))
+        write(msgspec.json.encode(_compare(settings, first)))
 
     if first.build_s > _LONGEST_BUILD_S or sandbox.shares_memory():
         return Sharing("unknown")
     try:
-        limit_s = 6 * _LONGEST_PLAY_S + 3 * first.build_s
+        limit_s = 6 * _LONGEST_TRIAL_S + 3 * first.build_s
         output = await sandbox.output_of_fork(work, limit_s, pause, own_group=True)
     except OSError:
         return Sharing("unknown")
@@ -62,12 +62,12 @@ async def _block(seconds: float) -> None:
     time.sleep(seconds)
 
 
-def _compare(site: HostSettings, first: FirstEnv) -> Sharing:
+def _compare(settings: HostSettings, first: FirstEnv) -> Sharing:
     # Sharing a stream of random numbers does no harm, so here each instance gets its own.
-    generators = site.generators if site.owns_process else find_generators()
-    site = replace(site, generators=generators, owns_process=True)
-    alone = _play_in_fork(site, first, 1, None, _LONGEST_PLAY_S)
-    together = _play_in_fork(site, first, 2, len(alone), 2.5 * _LONGEST_PLAY_S + 3 * first.build_s)
+    generators = settings.generators if settings.owns_process else find_generators()
+    settings = replace(settings, generators=generators, owns_process=True)
+    alone = _trial_in_fork(settings, first, 1, None, _LONGEST_TRIAL_S)
+    together = _trial_in_fork(settings, first, 2, len(alone), 2.5 * _LONGEST_TRIAL_S + 3 * first.build_s)
     if together and together[0].refusal:
         return Sharing("unknown", refusal=together[0].refusal)
     if len(alone) < _FEWEST_CALLS or len(together) < len(alone):
@@ -75,49 +75,51 @@ def _compare(site: HostSettings, first: FirstEnv) -> Sharing:
     reset_s = min(call.seconds for call in alone[:2])
     if _checksums(alone) == _checksums(together):
         return Sharing("independent", reset_s)
-    if _checksums(alone) != _checksums(_play_in_fork(site, first, 1, len(alone), _LONGEST_PLAY_S)):
-        return Sharing("unknown", reset_s)  # it follows a clock, or draws from the system's entropy
+    if _checksums(alone) != _checksums(_trial_in_fork(settings, first, 1, len(alone), _LONGEST_TRIAL_S)):
+        return Sharing("unknown", reset_s)  # it follows a clock, or samples the system's entropy
     has_same_rewards = all(a.rewards == b.rewards for a, b in zip(alone, together, strict=True))
     return Sharing("observations" if has_same_rewards else "rewards", reset_s)
 
 
-def _checksums(calls: list[_Call]) -> list[tuple[int, int]]:
+def _checksums(calls: list[_CallRecord]) -> list[tuple[int, int]]:
     return [(call.observations, call.rewards) for call in calls]
 
 
-def _play_in_fork(
-    site: HostSettings, first: FirstEnv, instances: int, calls: int | None, limit_s: float
-) -> list[_Call]:
+def _trial_in_fork(
+    settings: HostSettings, first: FirstEnv, instances: int, calls: int | None, limit_s: float
+) -> list[_CallRecord]:
     def work(write: sandbox.Write) -> None:
-        play = _Play(site, first, instances).run(calls, lambda call: write(msgspec.json.encode(call) + b"\n"))
-        if site.awaits:
-            asyncio.SelectorEventLoop().run_until_complete(play)
+        trial = _Trial(settings, first, instances).run(calls, lambda c: write(msgspec.json.encode(c) + b"\n"))
+        if settings.awaits:
+            asyncio.SelectorEventLoop().run_until_complete(trial)
         else:
-            run_at_once(play)
+            run_at_once(trial)
 
     output = run_at_once(sandbox.output_of_fork(work, limit_s, _block))
-    return msgspec.json.Decoder(_Call).decode_lines(output)
+    return msgspec.json.Decoder(_CallRecord).decode_lines(output)
 
 
-class _Play:
-    """Drives a worker by hand, on a board of its own. After a fault, an instance is only reset."""
+class _Trial:
+    """Drives a worker by hand, with step buffers of its own. After a fault, an instance is only reset."""
 
-    def __init__(self, site: HostSettings, first: FirstEnv, instances: int) -> None:
+    def __init__(self, settings: HostSettings, first: FirstEnv, instances: int) -> None:
         identity = first.request.identity
         self._first, self._instances, self._spec = first, instances, first.spec
         memory = SharedMemory(instances * first.spec.width)
         self._buffers = memory.buffers(first.spec)
         self._reports: list[Report] = []
-        self._kinds: dict[int, AgentCodec] = {}
+        self._codecs: dict[int, AgentCodec] = {}
 
         def build(given: dict[str, Any]) -> Any:
-            return first.enter() if given["env_index"] == identity.env_index else site.build(given)
+            return first.enter() if given["env_index"] == identity.env_index else settings.build(given)
 
-        self._worker = Worker(replace(site, build=build), memory, self._reports.append, separates=True)
+        self._worker = Worker(
+            replace(settings, build=build), memory, self._reports.append, own_generators=True
+        )
 
-    async def run(self, calls: int | None, write: Callable[[_Call], object]) -> None:
+    async def run(self, calls: int | None, write: Callable[[_CallRecord], object]) -> None:
         """With no number of `calls`, as many as are quick. The first two are resets."""
-        sandbox.cut_off()
+        sandbox.block_side_effects()
         if not await self._create(write):
             return
         began, latest = time.monotonic(), dict[int, Results | None]()
@@ -129,9 +131,9 @@ class _Play:
                 start = time.monotonic()
                 latest[index] = await self._call(index, latest[index] if number > 1 else None, random)
                 if index == 0:
-                    write(_summed(latest[0], time.monotonic() - start))
+                    write(_record_of(latest[0], time.monotonic() - start))
 
-    async def _create(self, write: Callable[[_Call], object]) -> bool:
+    async def _create(self, write: Callable[[_CallRecord], object]) -> bool:
         request, identity = self._first.request, self._first.request.identity
         for index in range(self._instances):
             keys = ("env_index", "vector_index", "seed")
@@ -139,7 +141,7 @@ class _Play:
             await self._worker.handle(Create(index, own, self._spec, request.setup, request.step_limit))
         for report in self._reports:
             if isinstance(report, Refused):
-                write(_Call(refusal=report.message))
+                write(_CallRecord(refusal=report.message))
         return not any(isinstance(report, Refused | Failed) for report in self._reports)
 
     async def _call(self, index: int, before: Results | None, random: np.random.Generator) -> Results | None:
@@ -156,12 +158,12 @@ class _Play:
             return None
         results = read_results(buffers, slots)
         if spec.agents is not None:
-            results.agents = read_agents(buffers, slots, self._kinds)
+            results.agents = read_agents(buffers, slots, self._codecs)
         return results
 
 
-def _summed(results: Results | None, seconds: float) -> _Call:
+def _record_of(results: Results | None, seconds: float) -> _CallRecord:
     parts = [] if results is None else results.parts
     observations = b"".join(a.tobytes() for part in parts for a in (*part.observations.values(), part.masks))
     rewards = b"".join(a.tobytes() for part in parts for a in (part.rewards, part.outcomes))
-    return _Call(zlib.crc32(observations), zlib.crc32(rewards), seconds)
+    return _CallRecord(zlib.crc32(observations), zlib.crc32(rewards), seconds)

@@ -1,4 +1,4 @@
-"""Starting hosts of the kind that a run's envs need."""
+"""Starting hosts in the mode that a run's envs need."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -23,13 +23,13 @@ from asyncrl.errors import ConfigError
 
 
 class Launcher:
-    """Settles `env_mode` and owns the template. Building one starts nothing."""
+    """Settles `env_mode` and owns the fork server. Building one starts nothing."""
 
     def __init__(self, source: EnvFactory, env_mode: str) -> None:
         self.source = source
         self._requested = self.mode = env_mode
         self._package: bytes | None = None
-        self._template: ForkServer | None = None
+        self._fork_server: ForkServer | None = None
         self.logs, self._folder = Path(), Path.cwd()
         self.sharing = Sharing("independent") if source.is_atari else None
         """Known once two instances have been tried together. ALE's threads would not survive that."""
@@ -45,43 +45,41 @@ class Launcher:
 
     @asynccontextmanager
     async def running(self, logs: Path) -> AsyncIterator[None]:
-        """Start the template, if one is needed. Leaving ends it, along with any host that remains."""
+        """Start the fork server, if one is needed. Leaving ends it, along with any host that remains."""
         self.logs = logs
         try:
             if self.mode == "process":
-                self._live_template()
+                self._running_fork_server()
             yield
         finally:
-            if self._template is not None:
+            if self._fork_server is not None:
                 with anyio.CancelScope(shield=True):
-                    await run_in_thread(self._template.close)
+                    await run_in_thread(self._fork_server.close)
 
     def log(self, name: str) -> HostLog:
         return HostLog(self.logs, name)
 
     def connect(self, memory: SharedMemory, log: HostLog, report: OnReport) -> Connection:
         if self.mode == "process":
-            return ProcessConnection(self._live_template(), memory, log, report)
+            return ProcessConnection(self._running_fork_server(), memory, log, report)
         build = partial(self.source.build, remote=False)
-        site = HostSettings(
-            build, try_together, GLOBAL_GENERATORS, owns_process=False, awaits=self.mode == "task"
-        )
-        return TaskConnection(site, memory, report)
+        awaits = self.mode == "task"
+        settings = HostSettings(build, try_together, GLOBAL_GENERATORS, owns_process=False, awaits=awaits)
+        return TaskConnection(settings, memory, report)
 
     def correct_mode(self, *, is_async: bool) -> None:
-        """The first env is not of the kind that was expected. Change mode, or raise `ConfigError`."""
+        """The first env does not suit the mode. Change mode, or raise `ConfigError`."""
+        mode = "task" if is_async else "process"
         if self._requested != "auto":
-            kind, fitting = ("async", "task") if is_async else ("not async", "process")
-            raise ConfigError(
-                f'runners.env_mode = "{self._requested}", but the env is {kind}: use "{fitting}"'
-            )
-        self.mode = "task" if is_async else "process"
+            problem = f"the env is {'async' if is_async else 'not async'}"
+            raise ConfigError(f'runners.env_mode = "{self._requested}", but {problem}: use "{mode}"')
+        self.mode = mode
 
-    def _live_template(self) -> ForkServer:
-        if self._template is None or not self._template.alive:
-            if self._template is not None:
-                self._template.close()
+    def _running_fork_server(self) -> ForkServer:
+        if self._fork_server is None or not self._fork_server.alive:
+            if self._fork_server is not None:
+                self._fork_server.close()
             self._package = self._package or pack(self.source)
             self.logs.mkdir(parents=True, exist_ok=True)
-            self._template = ForkServer(self._package, HostLog(self.logs, "import"), self._folder)
-        return self._template
+            self._fork_server = ForkServer(self._package, HostLog(self.logs, "import"), self._folder)
+        return self._fork_server

@@ -1,4 +1,4 @@
-"""What a runner and a host say to each other. Observations and actions go by the board instead."""
+"""What a runner and a host say to each other. Observations and actions go through shared memory."""
 
 import socket
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from asyncrl.events import FaultKind, FaultPhase
 
 T = TypeVar("T")
 Payload = bytes | list[Any]
-"""See `errands.wrap`."""
+"""See `calls.wrap`."""
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True):
@@ -26,22 +26,24 @@ class Create(_Message):
     expected: EnvSpec | None
     """None for the first env, which sets the spec for the rest."""
     setup: list[Payload]
-    """Errands to run on the new env."""
+    """The `EnvCall`s to run on the new env."""
     step_limit: int | None = None
     try_together: bool = False
     """For the first env: whether to find out if it can share a process."""
 
 
 class Tick(_Message):
-    """Carry out the commands on the board."""
+    """Carry out the commands in the step buffers."""
 
     timed: bool = False
     """Reading the CPU clock costs as much as a cheap env's step, so it is done only on request."""
 
 
 class Ask(_Message):
+    """Run an `EnvCall` on one env."""
+
     index: int
-    errand: Payload
+    function: Payload
 
 
 class Close(_Message):
@@ -114,7 +116,7 @@ class Refused(_Message):
     message: str
 
 
-class Misplaced(_Message):
+class WrongMode(_Message):
     """The env is async and its host is not, or the other way round."""
 
     index: int
@@ -130,10 +132,10 @@ class Done(_Message):
     """For each slot whose episode ended, the numbers in its last `info`."""
     slow_s: dict[int, float] = {}
     """In a shared host, the time of each slow call, by instance."""
-    answer: Payload | None = None
-    """The result of an errand, unless its env was not there."""
+    result: Payload | None = None
+    """The result of an `Ask`, unless its env was not there."""
     error: str | None = None
-    """What the errand raised instead."""
+    """What its function raised instead."""
 
 
 class Exited(_Message):
@@ -143,7 +145,7 @@ class Exited(_Message):
     stack: str = ""
 
 
-Report = Started | Created | Failed | Refused | Misplaced | Done | Exited
+Report = Started | Created | Failed | Refused | WrongMode | Done | Exited
 
 _encode = msgspec.msgpack.Encoder().encode
 _PREFIX = 4
@@ -158,11 +160,11 @@ def send(connection: socket.socket, message: Report) -> None:
     connection.sendall(framed(message))
 
 
-class Inbox(Generic[T]):
+class MessageReader(Generic[T]):
     """Reassembles messages of one type from a byte stream."""
 
-    def __init__(self, kind: Any) -> None:
-        self._decode = msgspec.msgpack.Decoder(kind).decode
+    def __init__(self, message_type: Any) -> None:
+        self._decode = msgspec.msgpack.Decoder(message_type).decode
         self._buffer = b""
 
     def feed(self, data: bytes) -> Iterator[T]:

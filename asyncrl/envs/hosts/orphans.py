@@ -31,8 +31,8 @@ def children() -> set[int]:
 
 def kill_children(*, spare: Container[int] = ()) -> None:
     """Kill and reap this process's children, and the orphans that it thereby adopts."""
-    while doomed := [pid for pid in children() if pid not in spare]:
-        for pid in doomed:
+    while pids := [pid for pid in children() if pid not in spare]:
+        for pid in pids:
             with suppress(ProcessLookupError, ChildProcessError):
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
@@ -48,10 +48,11 @@ class Reaper:
         self._zombies: set[int] = set()
         self._next_round = time.monotonic() + _REAP_S
 
-    def tend(self) -> None:
+    def reap(self) -> None:
         if time.monotonic() < self._next_round:
             return
-        self._next_round, earlier, self._zombies = time.monotonic() + _REAP_S, self._zombies, set()
+        self._next_round = time.monotonic() + _REAP_S
+        earlier, self._zombies = self._zombies, set()
         with suppress(ChildProcessError, psutil.Error):
             if sys.platform == "linux" and os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 zombies = {c.pid for c in psutil.Process().children() if c.status() == psutil.STATUS_ZOMBIE}

@@ -1,4 +1,4 @@
-"""Carrying an `EnvFactory` into a fresh process, with all that it relies on here."""
+"""Pickling an `EnvFactory` for a fresh process, with all that it relies on here."""
 
 import copy
 import pickle
@@ -19,29 +19,29 @@ from asyncrl.errors import ConfigError
 ADVICE = 'define it in a file of its own, or set runners.env_mode = "inline"'
 
 
-def pack(source: EnvFactory) -> bytes:
+def pack(factory: EnvFactory) -> bytes:
     """Raises `ConfigError` if the env or its config cannot be pickled."""
     try:
         # A factory may call gymnasium.make on any id that this process has registered.
         registrations = {}
         for env_id, registration in list(gymnasium.registry.items()):
-            if env_id == source.env:
+            if env_id == factory.env:
                 registrations[env_id] = cloudpickle.dumps(_self_contained(registration))
             else:
                 with suppress(Exception):
                     registrations[env_id] = cloudpickle.dumps(_deferred(registration))
-        recipe = cloudpickle.dumps((source.env, source.env_config))
+        pickled_env = cloudpickle.dumps((factory.env, factory.env_config))
     except Exception as error:
         raise ConfigError(f"the env cannot be sent to a host process ({error}): {ADVICE}") from None
-    return pickle.dumps((registrations, "ale_py" in sys.modules, recipe))
+    return pickle.dumps((registrations, "ale_py" in sys.modules, pickled_env))
 
 
 def unpack(package: bytes) -> EnvFactory:
-    registrations, uses_atari, recipe = pickle.loads(package)
+    registrations, uses_atari, pickled_env = pickle.loads(package)
     if uses_atari:
         __import__("ale_py")
     try:
-        env, env_config = pickle.loads(recipe)
+        env, env_config = pickle.loads(pickled_env)
     except (ImportError, AttributeError) as error:
         raise ConfigError(f"a host process cannot load the env ({error}): {ADVICE}") from None
     for env_id, registration in registrations.items():
@@ -54,7 +54,7 @@ def unpack(package: bytes) -> EnvFactory:
 
 
 def _self_contained(registration: Registration) -> Registration:
-    """A host has no `__main__` to find a class in, so such a class travels by value."""
+    """A host has no `__main__` to find a class in, so such a class is pickled by value."""
     registration = copy.copy(registration)
     if isinstance(registration.entry_point, str) and registration.entry_point.startswith("__main__:"):
         registration.entry_point = load_env_creator(registration.entry_point)  # type: ignore[assignment]

@@ -16,12 +16,12 @@ import psutil
 
 from asyncrl.envs.hosts.host import OnReport
 from asyncrl.envs.hosts.logs import HostLog
-from asyncrl.envs.hosts.messages import Exited, Inbox, Report, Request, Started, framed
+from asyncrl.envs.hosts.messages import Exited, MessageReader, Report, Request, Started, framed
 from asyncrl.envs.hosts.spawn import STACK_SIGNAL, Spawn
 from asyncrl.envs.shared_memory import SharedMemory
 
 _STACK_DUMP_S = 0.05
-_TEMPLATE_EXIT_S = 4.0
+_SERVER_EXIT_S = 4.0
 # Hosts are the parallelism. A pool of BLAS threads in each would only fight over the cores.
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 # Otherwise `torch.cuda.is_available()` on the env's import would leave CUDA unusable in every fork.
@@ -37,7 +37,7 @@ class ForkServer:
     """
 
     held_open: ClassVar[tuple[int, ...]] = ()
-    """Descriptors for this process's templates to inherit, by which another can tell when they are gone."""
+    """Descriptors for this process's fork servers to inherit, so another can tell when they are gone."""
 
     def __init__(self, package: bytes, log: HostLog, folder: Path) -> None:
         self._socket, theirs = socket.socketpair()
@@ -45,14 +45,9 @@ class ForkServer:
             file.write(package)
             file.seek(0)
             descriptors = (theirs.fileno(), file.fileno())
+            arguments = map(str, (*descriptors, *(folder / entry for entry in sys.path)))
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-u",
-                    "-c",
-                    _START,
-                    *map(str, (*descriptors, *(folder / entry for entry in sys.path))),
-                ],
+                [sys.executable, "-u", "-c", _START, *arguments],
                 cwd=folder,
                 pass_fds=descriptors + self.held_open,
                 stdin=subprocess.DEVNULL,
@@ -68,7 +63,7 @@ class ForkServer:
         return self._process.poll() is None
 
     def spawn(self, memory: SharedMemory, log: HostLog) -> socket.socket:
-        """Ask for a host, and return the socket to it. If the template has died, the socket just closes."""
+        """Ask for a host, and return the socket to it. If the server has died, the socket just closes."""
         ours, theirs = socket.socketpair()
         request = Spawn(memory.num_envs, os.fsencode(log.output), os.fsencode(log.stack))
         with theirs, suppress(ConnectionError):
@@ -81,12 +76,12 @@ class ForkServer:
             self._process.wait()
 
     def close(self) -> None:
-        """Blocks until the template and its hosts are gone."""
+        """Blocks until the fork server and its hosts are gone."""
         with self._socket, suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self._process.terminate()  # in case it is still importing
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_TEMPLATE_EXIT_S)
+            self._process.wait(_SERVER_EXIT_S)
         self.kill()
         self.log.close()
 
@@ -94,10 +89,10 @@ class ForkServer:
 class ProcessConnection:
     writes_log = True
 
-    def __init__(self, template: ForkServer, memory: SharedMemory, log: HostLog, report: OnReport) -> None:
-        self._template, self._log, self._report = template, log, report
-        self._socket = template.spawn(memory, log)
-        self._inbox: Inbox[Report] = Inbox(Report)
+    def __init__(self, fork_server: ForkServer, memory: SharedMemory, log: HostLog, report: OnReport) -> None:
+        self._fork_server, self._log, self._report = fork_server, log, report
+        self._socket = fork_server.spawn(memory, log)
+        self._reader: MessageReader[Report] = MessageReader(Report)
         self._pid: int | None = None
         self._unsent = memoryview(b"")
         self._loop = asyncio.get_running_loop()
@@ -124,7 +119,7 @@ class ProcessConnection:
 
     def abort(self) -> None:
         if self._pid is None:
-            self._template.kill()
+            self._fork_server.kill()
         self._signal(STACK_SIGNAL)
         self._loop.call_later(_STACK_DUMP_S, self._signal, signal.SIGKILL)
 
@@ -154,10 +149,10 @@ class ProcessConnection:
     def _read(self) -> None:
         try:
             data = self._socket.recv(65536, socket.MSG_DONTWAIT)
-            reports = list(self._inbox.feed(data)) if data else [Exited(None)]
+            reports = list(self._reader.feed(data)) if data else [Exited(None)]
         except BlockingIOError:
             return
-        except (ConnectionError, msgspec.DecodeError):  # the template died, or the host did in mid-message
+        except (ConnectionError, msgspec.DecodeError):  # the fork server died, or the host in mid-message
             self._signal(signal.SIGKILL)
             reports = [Exited(None)]
         for report in reports:
@@ -170,9 +165,9 @@ class ProcessConnection:
 
     def _finish(self, code: int | None) -> None:
         self.abandon()
-        if code is None and self._pid is not None:  # no template was there to clear up after the host
+        if code is None and self._pid is not None:  # no fork server was there to clear up after the host
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._pid, signal.SIGKILL)
-        stack = self._log.take_stack() if self.started else self._template.log.tail()
+        stack = self._log.take_stack() if self.started else self._fork_server.log.tail()
         self._pid = None
         self._report(Exited(code, stack))

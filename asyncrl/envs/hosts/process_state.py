@@ -45,16 +45,16 @@ def find_generators() -> list[Generator]:
             found.append(Generator(get, put, partial(_seed_bits, item)))
         elif not isinstance(item, random.SystemRandom):
             found.append(Generator(item.getstate, item.setstate, item.seed))
-    if kind := getattr(sys.modules.get("torch"), "Generator", None):  # the collector does not track these
+    if torch_type := getattr(sys.modules.get("torch"), "Generator", None):  # gc does not track these
         values = (v for m in list(sys.modules.values()) for v in list(getattr(m, "__dict__", {}).values()))
-        of_torch = {id(value): value for value in values if type(value) is kind}
+        of_torch = {id(value): value for value in values if type(value) is torch_type}
         found += [Generator(g.get_state, g.set_state, g.manual_seed) for g in of_torch.values()]
     return found
 
 
 def seed_generators(generators: Sequence[Generator], seed: int) -> None:
-    for place, generator in enumerate(generators):
-        generator.seed(derive_seed(seed, place))
+    for number, generator in enumerate(generators):
+        generator.seed(derive_seed(seed, number))
 
 
 class ProcessState:

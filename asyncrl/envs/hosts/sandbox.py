@@ -52,7 +52,7 @@ async def output_of_fork(
                 await pause(_POLL_S)
             return output
         finally:
-            for kill in (os.kill, os.killpg)[: 1 + own_group]:
+            for kill in (os.kill, os.killpg) if own_group else (os.kill,):
                 with suppress(ProcessLookupError, PermissionError):
                     kill(pid, signal.SIGKILL)
             with suppress(ChildProcessError):
@@ -66,7 +66,7 @@ def shares_memory() -> bool:
     return any(b"memfd:asyncrl" not in line and b"io_uring" not in line for line in shared)
 
 
-def cut_off() -> None:
+def block_side_effects() -> None:
     """From now on, what this process writes to files is dropped, and any other outward act ends it."""
     sys.dont_write_bytecode = True
     open_file, open_descriptor = io.open, os.open

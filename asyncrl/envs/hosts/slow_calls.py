@@ -13,7 +13,7 @@ _WARM_UP_CALLS = 1
 _FEWEST_CALLS, _LEAST_S, _SHARE_OF_TIME = 4, 0.1, 0.2
 
 
-class SlowCalls:
+class SlowCallDetector:
     """In a host: tells a call that was slow from one that only lost the CPU to another process."""
 
     def __init__(self) -> None:
@@ -37,15 +37,15 @@ class SlowCalls:
         self._seen.pop(index, None)
 
 
-class Delays:
+class SlowCallTotals:
     """In the runner: adds up one host's slow calls."""
 
     def __init__(self) -> None:
         self._seconds: defaultdict[int, float] = defaultdict(float)
         self._calls, self._since = 0, 0.0
 
-    def culprits(self, slow_s: dict[int, float]) -> list[int]:
-        """Note one tick's slow calls. Once they take a fair share of the time, return whose they are."""
+    def slow_envs(self, slow_s: dict[int, float]) -> list[int]:
+        """Note one tick's slow calls. Once they take much of the time, return their envs' indices."""
         if not self._calls:
             self._since = time.monotonic() - sum(slow_s.values())
         self._calls += len(slow_s)

@@ -14,10 +14,10 @@ from asyncrl.envs.hosts.messages import Exited, Quit, Request
 from asyncrl.envs.hosts.worker import HostSettings, Worker
 from asyncrl.envs.shared_memory import SharedMemory
 
-_PATIENCE_S = 0.3
+_CANCEL_INTERVAL_S = 0.3
 
 
-class _Call:
+class _DroppableCall:
     """The context that serving, or closing, is resumed in. Once dropped, its code never runs again."""
 
     def __init__(self, work: Coroutine[Any, Any, None]) -> None:
@@ -40,15 +40,15 @@ class TaskConnection:
     started = True
     has_children = writes_log = False
 
-    def __init__(self, site: HostSettings, memory: SharedMemory, report: OnReport) -> None:
-        self._worker, self._report = Worker(site, memory, report), report
+    def __init__(self, settings: HostSettings, memory: SharedMemory, report: OnReport) -> None:
+        self._worker, self._report = Worker(settings, memory, report), report
         self._loop = asyncio.get_running_loop()
         self._next: asyncio.Future[Request] = self._loop.create_future()
-        self._call: _Call | None = None
+        self._call: _DroppableCall | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._stack = ""
         self._serving, self._is_idle, self._aborted = True, True, False
-        self._task = self._loop.create_task(self._live())
+        self._task = self._loop.create_task(self._run())
 
     def send(self, request: Request) -> None:
         if not self._next.done():
@@ -68,11 +68,11 @@ class TaskConnection:
     def abandon(self) -> None:
         self.interrupt()
         if self._timer is None and not self._task.done():
-            self._timer = self._loop.call_later(_PATIENCE_S, self._hurry)
+            self._timer = self._loop.call_later(_CANCEL_INTERVAL_S, self._cancel_again)
 
-    def _hurry(self) -> None:
+    def _cancel_again(self) -> None:
         self._cancel_call()
-        self._timer = self._loop.call_later(_PATIENCE_S, self._hurry)
+        self._timer = self._loop.call_later(_CANCEL_INTERVAL_S, self._cancel_again)
 
     def _cancel_call(self) -> None:
         """A call that is still there since it was last cancelled is dropped."""
@@ -80,16 +80,16 @@ class TaskConnection:
             self._call.dropped, self._call.cancelled = self._call.cancelled, True
             self._task.cancel()
 
-    async def _live(self) -> None:
+    async def _run(self) -> None:
         try:
             with suppress(asyncio.CancelledError):
-                await self._make(self._serve())
+                await self._run_droppable(self._serve())
         finally:
             self._serving = self._is_idle = False
             while self._task.uncancel():
                 pass
             with suppress(asyncio.CancelledError):
-                await self._make(self._worker.close_all())
+                await self._run_droppable(self._worker.close_all())
             if self._timer is not None:
                 self._timer.cancel()
             self._report(Exited(None if self._aborted else 0, self._stack))
@@ -100,8 +100,8 @@ class TaskConnection:
             await self._worker.handle(request)
             self._is_idle = True
 
-    async def _make(self, work: Coroutine[Any, Any, None]) -> None:
-        self._call = _Call(work)
+    async def _run_droppable(self, work: Coroutine[Any, Any, None]) -> None:
+        self._call = _DroppableCall(work)
         try:
             await ResumedWithin(self._call, work)
         finally:

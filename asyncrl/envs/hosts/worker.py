@@ -1,4 +1,4 @@
-"""What every kind of host does with a request."""
+"""What a host does with a request, whether it is a process or a task."""
 
 import asyncio
 import inspect
@@ -16,10 +16,11 @@ from msgspec.structs import asdict
 
 from asyncrl.envs.adapters import wrappers
 from asyncrl.envs.adapters.gym import NOTHING_TO_DO, FinalInfos, GymAdapter, MaskMethodAdapter
-from asyncrl.envs.adapters.pettingzoo import PettingZooAdapter, describe_agents, is_multi_agent, takes_turns
+from asyncrl.envs.adapters.pettingzoo import PettingZooAdapter, describe_agents, is_aec, is_multi_agent
 from asyncrl.envs.adapters.vector import VectorAdapter
 from asyncrl.envs.async_env import ResumedWithin, is_async_env
 from asyncrl.envs.calls import unwrap, wrap
+from asyncrl.envs.hosts.host import OnReport
 from asyncrl.envs.hosts.messages import (
     Ask,
     Close,
@@ -28,15 +29,14 @@ from asyncrl.envs.hosts.messages import (
     Done,
     EnvTraits,
     Failed,
-    Misplaced,
     Payload,
     Refused,
-    Report,
     Sharing,
     Tick,
+    WrongMode,
 )
 from asyncrl.envs.hosts.process_state import Generator, ProcessState
-from asyncrl.envs.hosts.slow_calls import NOTABLE_S, SlowCalls
+from asyncrl.envs.hosts.slow_calls import NOTABLE_S, SlowCallDetector
 from asyncrl.envs.shared_memory import IN_CLOSE, IN_CREATE, IN_STEP, PHASES, SharedMemory
 from asyncrl.envs.spaces import EnvSpec, describe
 from asyncrl.envs.tracebacks import describe_error, sendable
@@ -80,28 +80,28 @@ class HostSettings:
 class Worker:
     """Builds, steps and closes instances, and reports whatever they raise instead of raising it.
 
-    Its methods are coroutines, but they never suspend unless the site `awaits`, for async envs.
+    Its methods are coroutines, but they never suspend unless `settings.awaits`, which is for async envs.
     """
 
     def __init__(
-        self,
-        site: HostSettings,
-        memory: SharedMemory,
-        report: Callable[[Report], None],
-        *,
-        separates: bool = False,
+        self, settings: HostSettings, memory: SharedMemory, report: OnReport, *, own_generators: bool = False
     ) -> None:
-        """Each env of an evaluation has generator states of its own. With `separates`, any env has."""
+        """Each env of an evaluation has generator states of its own. With `own_generators`, any env has."""
         self.interrupted = False
-        """Set this on cancelling a call, so that an env that returns all the same is not believed."""
-        self._site, self._memory, self._report, self._separates = site, memory, report, separates
-        self._awaits, self._folder = site.awaits, Path.cwd()
+        """Set this on cancelling a call, so that an env that returns all the same is ignored."""
+        self._settings, self._memory, self._report, self._own_generators = (
+            settings,
+            memory,
+            report,
+            own_generators,
+        )
+        self._awaits, self._folder = settings.awaits, Path.cwd()
         self._envs: dict[int, Any] = {}
-        self._instances: dict[int, GymAdapter] = {}
-        self._cores: dict[int, int] = {}
+        self._adapters: dict[int, GymAdapter] = {}
+        self._env_ids: dict[int, int] = {}
         self._states: dict[int, ProcessState] = {}
         self._final_infos: FinalInfos = {}
-        self._slow_calls = SlowCalls()
+        self._slow_calls = SlowCallDetector()
 
     async def handle(self, request: Create | Tick | Ask | Close) -> None:
         done = Done()
@@ -115,7 +115,7 @@ class Worker:
             case Create():
                 await self._create(request)
             case Ask():
-                done.answer, done.error = await self._answer(request)
+                done.result, done.error = await self._ask(request)
             case Close(index):
                 await self._close(index)
         if self._final_infos:
@@ -128,16 +128,16 @@ class Worker:
             await self._close(index)
 
     async def _tick(self, done: Done) -> None:
-        is_shared = self._site.owns_process and len(self._instances) > 1
+        is_shared = self._settings.owns_process and len(self._adapters) > 1
         if is_shared:
             self._slow_calls.begin_tick()
         began, states, awaits = monotonic(), self._states, self._awaits
-        for index, instance in self._instances.items():
+        for index, adapter in self._adapters.items():
             try:
                 if index in states:
-                    await self._serve_within_state(index, instance)
-                elif (result := instance.call()) is not NOTHING_TO_DO:
-                    instance.record(self._believed(await result) if awaits else result)
+                    await self._serve_within_state(index, adapter)
+                elif (result := adapter.call()) is not NOTHING_TO_DO:
+                    adapter.record(self._unless_interrupted(await result) if awaits else result)
             except BaseException as error:
                 self._report_fault(index, error)
             ended = monotonic()
@@ -145,17 +145,19 @@ class Worker:
                 done.slow_s[index] = ended - began
             began = ended
 
-    async def _serve_within_state(self, index: int, instance: GymAdapter) -> None:
-        if not instance.has_command:
+    async def _serve_within_state(self, index: int, adapter: GymAdapter) -> None:
+        if not adapter.has_command:
             return
         state = self._states[index]
-        state.next_seed = instance.seed_for_generators()
+        state.next_seed = adapter.seed_for_generators()
         with state:
-            result = instance.call()
+            result = adapter.call()
         if result is not NOTHING_TO_DO:
-            instance.record(self._believed(await self._within(index, result)) if self._awaits else result)
+            adapter.record(
+                self._unless_interrupted(await self._within(index, result)) if self._awaits else result
+            )
 
-    def _believed(self, result: T) -> T:
+    def _unless_interrupted(self, result: T) -> T:
         if self.interrupted:
             raise asyncio.CancelledError
         return result
@@ -163,10 +165,9 @@ class Worker:
     async def _create(self, request: Create) -> None:
         index, identity = request.index, request.identity
         self._begin(index, IN_CREATE)
-        generators = self._site.generators if self._separates or identity.in_evaluation else ()
-        self._states[index] = state = ProcessState(
-            self._folder, generators, restores=not self._site.owns_process
-        )
+        generators = self._settings.generators if self._own_generators or identity.in_evaluation else ()
+        state = ProcessState(self._folder, generators, restores=not self._settings.owns_process)
+        self._states[index] = state
         state.next_seed = derive_seed(identity.seed, Stream.GLOBALS)
         try:
             began = monotonic()
@@ -184,11 +185,11 @@ class Worker:
             if traits and request.try_together:
                 first = FirstEnv(partial(_enter, env, folder or self._folder), request, spec, build_s)
                 on_wait = partial(self._begin, index, IN_CREATE)  # the trial has a deadline of its own
-                traits.sharing = await self._site.try_together(self._site, first, on_wait)
+                traits.sharing = await self._settings.try_together(self._settings, first, on_wait)
             self._claim(index, env)
-            for errand in request.setup:
-                await self._within(index, self._run_errand(errand, env))
-            self._instances[index] = _instance_kind(env)(env, spec, self._memory, request, self._final_infos)
+            for function in request.setup:
+                await self._within(index, self._run_function(function, env))
+            self._adapters[index] = _adapter_class(env)(env, spec, self._memory, request, self._final_infos)
             self._slow_calls.forget(index)
             self._report(Created(index, None if request.expected else spec, traits))
         except ConfigError as error:
@@ -197,56 +198,55 @@ class Worker:
             self._report_fault(index, error)
 
     async def _build(self, request: Create) -> bool:
-        """Return whether the env is of this host's kind."""
-        env = self._site.build(asdict(request.identity))
+        """Return whether the env suits this host's mode."""
+        env = self._settings.build(asdict(request.identity))
         if inspect.iscoroutine(env):
             if not self._awaits:
                 env.close()
-                self._report(Misplaced(request.index, is_async=True))
+                self._report(WrongMode(request.index, is_async=True))
                 return False
             env = await env
         self._envs[request.index] = env
         if is_async_env(env) != self._awaits:
-            self._report(Misplaced(request.index, is_async_env(env)))
+            self._report(WrongMode(request.index, is_async_env(env)))
         return is_async_env(env) == self._awaits
 
     def _claim(self, index: int, env: Any) -> None:
         *_, innermost = wrappers.layers(env)
-        core = id(innermost if isinstance(env, VectorEnv) else getattr(env, "unwrapped", env))
-        if core in _in_use:
+        env_id = id(innermost if isinstance(env, VectorEnv) else getattr(env, "unwrapped", env))
+        if env_id in _in_use:
             del self._envs[index]  # closing it would close the other slot's env
             raise ConfigError(
                 f"the factory gave the same {type(innermost).__name__} object twice, so sub-envs would step "
                 "each other's episodes: build a new env in each call"
             )
-        _in_use.add(core)
-        self._cores[index] = core
+        _in_use.add(env_id)
+        self._env_ids[index] = env_id
 
     def _within(self, index: int, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
         """With the folder and the generator states that the env has of its own, if any."""
         return ResumedWithin(self._states[index], work) if index in self._states else work
 
-    async def _answer(self, request: Ask) -> tuple[Payload | None, str | None]:
-        if request.index not in self._instances:
+    async def _ask(self, request: Ask) -> tuple[Payload | None, str | None]:
+        index = request.index
+        if index not in self._adapters:
             return None, None
-        self._begin(request.index, IN_STEP)
+        self._begin(index, IN_STEP)
         try:
-            result = await self._within(
-                request.index, self._run_errand(request.errand, self._envs[request.index])
-            )
-            return wrap(result, remote=isinstance(request.errand, bytes)), None
+            result = await self._within(index, self._run_function(request.function, self._envs[index]))
+            return wrap(result, remote=isinstance(request.function, bytes)), None
         except Exception as error:
             return None, describe_error(error)[1]
 
-    async def _run_errand(self, errand: Payload, env: Any) -> Any:
-        result = unwrap(errand)(env)
+    async def _run_function(self, function: Payload, env: Any) -> Any:
+        result = unwrap(function)(env)
         return await result if self._awaits and inspect.isawaitable(result) else result
 
     async def _close(self, index: int) -> None:
-        if instance := self._instances.pop(index, None):
-            vars(instance).clear()  # a traceback may keep it alive, but not with it the shared memory
-        if index in self._cores:
-            _in_use.remove(self._cores.pop(index))
+        if adapter := self._adapters.pop(index, None):
+            vars(adapter).clear()  # a traceback may keep it alive, but not with it the shared memory
+        if index in self._env_ids:
+            _in_use.remove(self._env_ids.pop(index))
         env = self._envs.pop(index, None)
         if hasattr(env, "close"):
             self._begin(index, IN_CLOSE)
@@ -292,7 +292,7 @@ def _enter(env: Any, folder: Path) -> Any:
     return env
 
 
-def _instance_kind(env: Any) -> type[GymAdapter]:
+def _adapter_class(env: Any) -> type[GymAdapter]:
     if isinstance(env, VectorEnv):
         return VectorAdapter
     if is_multi_agent(env):
@@ -305,9 +305,8 @@ def _describe(env: Any) -> EnvSpec:
         return describe(env.single_observation_space, wrappers.true_action_space(env), int(env.num_envs))
     for name in ("reset", "step", "observation_space", "action_space"):
         if not hasattr(env, name):
-            raise ConfigError(
-                f"the env is a {type(env).__name__}, which has no {name}: return a gymnasium env"
-            )
+            problem = f"the env is a {type(env).__name__}, which has no {name}"
+            raise ConfigError(f"{problem}: return a gymnasium env")
     if is_multi_agent(env):
         return describe_agents(env)
     return describe(env.observation_space, wrappers.true_action_space(env))
@@ -318,6 +317,6 @@ def _traits(env: Any, spec: EnvSpec) -> EnvTraits:
     if spec.agents is None:
         declared = wrappers.action_space_of(env)
         traits.declared_actions = describe(declared, declared).action
-    elif not takes_turns(env):
+    elif not is_aec(env):
         traits.agents_at_once = max(1, len(spec.agents))
     return traits
