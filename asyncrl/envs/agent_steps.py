@@ -69,9 +69,7 @@ class AgentCodec:
     def unpack_action(self, packed: bytes) -> Any:
         if (action := self._unpacked.get(packed)) is None:
             row = np.frombuffer(packed, self._action)[0]
-            parts = {
-                name: np.array(row[name]) if name in self._arrays else row[name] for name in row.dtype.names
-            }
+            parts = {key: np.array(row[key]) if key in self._arrays else row[key] for key in row.dtype.names}
             action = self.spec.action.nest(parts)
             if self._is_discrete:
                 self._unpacked[packed] = action
@@ -99,12 +97,12 @@ class AgentBuffers:
         self._memory[start : start + len(message)], self._sizes[slot] = message, len(message)
 
     def read_steps(self, slot: int) -> list[AgentStep]:
-        return _decode_steps(self._memory[slot * self._capacity : slot * self._capacity + self._sizes[slot]])
+        start = slot * self._capacity
+        return _decode_steps(self._memory[start : start + self._sizes[slot]])
 
     def read_actions(self, slot: int) -> list[AgentAction]:
-        return _decode_actions(
-            self._memory[slot * self._capacity : slot * self._capacity + self._sizes[slot]]
-        )
+        start = slot * self._capacity
+        return _decode_actions(self._memory[start : start + self._sizes[slot]])
 
 
 def write_actions(buffers: StepBuffers, slots: Array, actions: Columns) -> None:

@@ -10,6 +10,8 @@ from gymnasium.vector import VectorEnv
 
 EnvCall = Callable[[Any], Any]
 """Takes an env. If it returns a coroutine, that is awaited."""
+Payload = bytes | list[Any]
+"""A value inside a message, as `wrap` makes it."""
 
 _DEFAULT_FPS = 30
 
@@ -37,12 +39,12 @@ def _owner(env: Any, name: str) -> Any:
     return layer
 
 
-def wrap(value: Any, *, remote: bool) -> bytes | list[Any]:
+def wrap(value: Any, *, remote: bool) -> Payload:
     """Ready a value for a message. One that stays in this process need not be picklable."""
     return cloudpickle.dumps(value) if remote else [value]
 
 
-def unwrap(payload: bytes | list[Any]) -> Any:
+def unwrap(payload: Payload) -> Any:
     return pickle.loads(payload) if isinstance(payload, bytes) else payload[0]
 
 

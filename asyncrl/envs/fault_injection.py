@@ -147,7 +147,8 @@ class _Faulty:
     """Passes every attribute on to the env. An AEC env's data comes from `last`, so NaN is put in there."""
 
     def __init__(self, env: Any, injector: _Injector) -> None:
-        self.env, self._injector, self._nan_in_last = env, injector, False
+        self.env, self._injector = env, injector
+        self._nan_in_last = False
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self.env, name)

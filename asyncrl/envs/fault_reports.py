@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from asyncrl.config import Faults, Runners
+from asyncrl.config import Runners
 from asyncrl.envs.agent_steps import AGENT_ACTIONS, AgentCodec
 from asyncrl.envs.context import Identity
-from asyncrl.envs.hosts.host import HostExit, deadline_s
+from asyncrl.envs.hosts.hang_detection import HangDetector
+from asyncrl.envs.hosts.host import HostExit
 from asyncrl.envs.hosts.messages import Failed, Sharing
 from asyncrl.envs.shared_memory import NO_SEED, StepBuffers
 from asyncrl.envs.spaces import EnvSpec
@@ -18,65 +19,6 @@ from asyncrl.events import EnvFault, Event, Note, RunWarning
 
 _ACTIONS_KEPT = 8
 _LARGEST_ACTION = 256
-_SETTINGS = {"create": "start_timeout_s", "reset": "reset_timeout_s"}
-
-
-class ActionHistory:
-    def __init__(self, spec: EnvSpec, buffers: StepBuffers) -> None:
-        self._spec, self._buffers = spec, buffers
-        slots = len(buffers.commands)
-        self.steps = np.zeros(slots, np.int64)
-        """The steps that each slot has completed, over all of its instances."""
-        self._episode_starts = np.zeros(slots, np.int64)
-        self.codecs: dict[int, AgentCodec] = {}
-        """The spaces of all the agents seen so far, in a multi-agent env."""
-        columns = buffers.actions if spec.agents is None else {AGENT_ACTIONS: np.empty(slots, object)}
-        self._actions = {
-            name: np.zeros((_ACTIONS_KEPT, *column.shape), column.dtype) for name, column in columns.items()
-        }
-
-    def note_reset(self, slots: Array) -> None:
-        self._episode_starts[slots] = self.steps[slots]
-
-    def note_actions(self, slots: Array, actions: Columns) -> None:
-        position = self.steps[slots] % _ACTIONS_KEPT
-        for name, column in actions.items():
-            self._actions[name][position, slots] = column
-
-    def episode_steps(self, slot: int) -> int:
-        return int(self.steps[slot] - self._episode_starts[slot])
-
-    def steps_of(self, index: int) -> int:
-        width = self._spec.width
-        return int(self.steps[index * width : (index + 1) * width].sum())
-
-    def details(self, slot: int, *, in_step: bool) -> dict[str, Any]:
-        """The fields of an `EnvFault` that help to reproduce it. `in_step` adds the action that failed."""
-        start, now = self._episode_starts[slot], self.steps[slot]
-        recent = range(max(start, now + in_step - _ACTIONS_KEPT), now + in_step)
-        seed = int(self._buffers.seeds[slot])
-        return {
-            "episode_seed": None if seed == NO_SEED else seed,
-            "episode_step": int(now - start),
-            "last_actions": tuple(self._action(step % _ACTIONS_KEPT, slot) for step in recent),
-        }
-
-    def _action(self, position: int, slot: int) -> Any:
-        values = {name: ring[position, slot] for name, ring in self._actions.items()}
-        if AGENT_ACTIONS in values:
-            return {
-                action.agent: _as_lists(self.codecs[action.codec_key].unpack_action(action.action))
-                for action in values[AGENT_ACTIONS]
-            }
-        return _as_lists(self._spec.action.nest(values))
-
-
-def _as_lists(action: Any) -> Any:
-    if isinstance(action, dict):
-        return {key: _as_lists(part) for key, part in action.items()}
-    if isinstance(action, tuple):
-        return tuple(map(_as_lists, action))
-    return (action if action.size <= _LARGEST_ACTION else action.flat[:_LARGEST_ACTION]).tolist()
 
 
 def identity_fields(identity: Identity) -> dict[str, Any]:
@@ -85,13 +27,12 @@ def identity_fields(identity: Identity) -> dict[str, Any]:
     return {key: getattr(identity, key) for key in keys}
 
 
-def failure_from(host_exit: HostExit, faults: Faults, *, at_shutdown: bool) -> Failed:
+def failure_from(host_exit: HostExit, hangs: HangDetector, *, at_shutdown: bool) -> Failed:
     """The fault of the env that was running when its host died or was killed."""
     index, phase = host_exit.call.index, host_exit.call.phase
     if host_exit.timed_out:
-        setting = f"faults.{_SETTINGS.get(phase, 'step_timeout_s')} = {deadline_s(faults, phase):g}"
-        limit = "the end of the run" if at_shutdown else f"its deadline ({setting})"
-        return Failed(index, "timeout", phase, f"{phase} had not returned by {limit}", host_exit.stack)
+        message = hangs.describe(phase, at_shutdown=at_shutdown)
+        return Failed(index, "timeout", phase, message, host_exit.stack)
     if host_exit.code is None:
         cause = "was lost"
     elif host_exit.code >= 0:
@@ -125,3 +66,57 @@ def fatal(reason: str | None, fault: EnvFault) -> EnvError:
     if fault.output:
         parts.append(f"Its last output:\n{fault.output.rstrip()}")
     return EnvError("\n\n".join(filter(None, parts)))
+
+
+class ActionHistory:
+    """Each slot's step counts and latest actions."""
+
+    def __init__(self, spec: EnvSpec, buffers: StepBuffers) -> None:
+        self._spec, self._buffers = spec, buffers
+        slots = len(buffers.commands)
+        self.steps = np.zeros(slots, np.int64)
+        """The steps that each slot has completed, over all of its instances."""
+        self._episode_starts = np.zeros(slots, np.int64)
+        self.codecs: dict[int, AgentCodec] = {}
+        """The spaces of all the agents seen so far, in a multi-agent env."""
+        columns = buffers.actions if spec.agents is None else {AGENT_ACTIONS: np.empty(slots, object)}
+        self._actions = {
+            name: np.zeros((_ACTIONS_KEPT, *column.shape), column.dtype) for name, column in columns.items()
+        }
+
+    def note_reset(self, slots: Array) -> None:
+        self._episode_starts[slots] = self.steps[slots]
+
+    def note_actions(self, slots: Array, actions: Columns) -> None:
+        position = self.steps[slots] % _ACTIONS_KEPT
+        for name, column in actions.items():
+            self._actions[name][position, slots] = column
+
+    def episode_steps(self, slot: int) -> int:
+        return int(self.steps[slot] - self._episode_starts[slot])
+
+    def details(self, slot: int, *, in_step: bool) -> dict[str, Any]:
+        """The fields of an `EnvFault` that help to reproduce it. `in_step` adds the action that failed."""
+        start, now = self._episode_starts[slot], self.steps[slot]
+        recent = range(max(start, now + in_step - _ACTIONS_KEPT), now + in_step)
+        seed = int(self._buffers.seeds[slot])
+        return {
+            "episode_seed": None if seed == NO_SEED else seed,
+            "episode_step": int(now - start),
+            "last_actions": tuple(self._action(step % _ACTIONS_KEPT, slot) for step in recent),
+        }
+
+    def _action(self, position: int, slot: int) -> Any:
+        values = {name: ring[position, slot] for name, ring in self._actions.items()}
+        if AGENT_ACTIONS in values:
+            actions = values[AGENT_ACTIONS]
+            return {a.agent: _as_lists(self.codecs[a.codec_key].unpack_action(a.action)) for a in actions}
+        return _as_lists(self._spec.action.nest(values))
+
+
+def _as_lists(action: Any) -> Any:
+    if isinstance(action, dict):
+        return {key: _as_lists(part) for key, part in action.items()}
+    if isinstance(action, tuple):
+        return tuple(map(_as_lists, action))
+    return (action if action.size <= _LARGEST_ACTION else action.flat[:_LARGEST_ACTION]).tolist()

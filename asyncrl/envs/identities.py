@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from asyncrl.config import Config, Runners
 from asyncrl.envs.calls import EnvCall
 from asyncrl.envs.context import Identity
+from asyncrl.envs.slots import SlotMap
 from asyncrl.seeding import Stream, derive_seed
 
 
@@ -24,12 +25,8 @@ class EnvIdentities:
         shares, first = list[EnvIdentities](), 0
         for worker in range(num_workers):
             size = num_envs // num_workers + (worker < num_envs % num_workers)
-            identities = [
-                Identity(
-                    worker_index=worker + 1, num_workers=num_workers, vector_index=i, env_index=first + i
-                )
-                for i in range(size)
-            ]
+            runner = Identity(worker_index=worker + 1, num_workers=num_workers)
+            identities = [replace(runner, vector_index=i, env_index=first + i) for i in range(size)]
             shares.append(cls(identities, seed, [len(share) for share in shares]))
             first += size
         return shares
@@ -43,9 +40,8 @@ class EnvIdentities:
     @classmethod
     def for_evaluation(cls, num_envs: int, training: Runners, seed: int) -> "EnvIdentities":
         first = training.num_envs
-        identities = [
-            Identity(vector_index=i, env_index=first + i, in_evaluation=True) for i in range(num_envs)
-        ]
+        base = Identity(in_evaluation=True)
+        identities = [replace(base, vector_index=i, env_index=first + i) for i in range(num_envs)]
         shares = cls.split(first, training.num_env_runners, seed)
         return cls(identities, seed, [len(share) for share in shares])
 
@@ -62,8 +58,9 @@ class EnvIdentities:
 
     def slots(self, width: int) -> range:
         """The run's numbers for this runner's slots. As many VectorEnvs are built as fit, or else one."""
-        first = sum(max(share, width) for share in self._earlier_shares)
-        return range(first, first + max(1, len(self) // width) * width)
+        slot_map = SlotMap(width)
+        first = sum(map(slot_map.count_reserved, self._earlier_shares))
+        return range(first, first + slot_map.count_slots(slot_map.count_instances(len(self))))
 
     def seed_for(self, stream: Stream, index: int = 0) -> int:
         """A seed that differs between sub-envs, and changes with every restart."""

@@ -1,24 +1,25 @@
-"""A runner's sub-envs as arrays of slots, wherever they live."""
+"""A runner's sub-envs as arrays of slots, wherever they live, and the status of each slot."""
 
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
 import anyio
 import numpy as np
+from msgspec.structs import replace
 
 from asyncrl.actors.supervisor import unwrapped_errors
 from asyncrl.config import Config, Faults
 from asyncrl.envs.agent_steps import write_actions
 from asyncrl.envs.calls import EnvCall
-from asyncrl.envs.env_state import EnvChange, Health
+from asyncrl.envs.env_state import EnvChange, EnvState, Health
 from asyncrl.envs.hosts.host import Host
 from asyncrl.envs.hosts.launcher import Launcher
 from asyncrl.envs.hosts.messages import Done, Failed, Tick
 from asyncrl.envs.identities import EnvIdentities
 from asyncrl.envs.results import Results, read_agents, read_results
 from asyncrl.envs.shared_memory import NO_SEED, RESET, STARTED, STEP, TERMINATED
-from asyncrl.envs.slot_status import SlotStatusReader
 from asyncrl.envs.supervisor import EnvSupervisor
 from asyncrl.envs.validation import ValueCheck
 from asyncrl.episodes.chunks import Array, Columns
@@ -30,6 +31,7 @@ _INSPECT_S = 0.05
 _INSPECTIONS_PER_TRIM = 4
 # At shutdown: finish the call in progress; then break it off and close; then be killed.
 _FINISH_S, _CLOSE_S, _KILL_S = 0.5, 2.5, 1.0
+_SMOOTHING = 0.3
 
 
 class EnvPool:
@@ -40,30 +42,33 @@ class EnvPool:
 
     def __init__(self, supervisor: EnvSupervisor, identities: EnvIdentities, faults: Faults) -> None:
         assert supervisor.spec is not None and supervisor.history is not None
-        self.spec, self.traits, self.wake = supervisor.spec, supervisor.traits, supervisor.wake
+        self.spec = supervisor.spec
+        self.traits = supervisor.traits
+        self.wake = supervisor.wake
         self.first_slot = identities.slots(self.spec.width).start
-        self.size = len(supervisor.envs) * self.spec.width
+        self.size = supervisor.slot_map.count_slots(len(supervisor.envs))
         self.in_evaluation = identities[0].in_evaluation
         self.timed = False
         """Set this to have `last_tick` tell the time."""
-        self._supervisor, self._history, self._buffers = (
-            supervisor,
-            supervisor.history,
-            supervisor.memory.buffers(supervisor.spec),
-        )
-        self._check, self._status = ValueCheck(self.spec), SlotStatusReader(supervisor, identities, faults)
+        self._supervisor = supervisor
+        self._history = supervisor.history
+        self._slot_map = supervisor.slot_map
+        self._buffers = supervisor.memory.buffers(self.spec)
+        self._check = ValueCheck(self.spec)
+        self._status = _SlotStatusReader(supervisor, identities, self.first_slot)
         self._first_env_index = identities[0].env_index
-        self._instance_of = np.arange(self.size) // self.spec.width
+        self._instance_of = self._slot_map.instance_of(np.arange(self.size))
         self._queued = np.zeros(self.size, np.uint8)
         self._recycle_after = faults.recycle_episodes
-        self._burst, self._burst_start = max(_SMALLEST_BURST, self.size // _BURSTS), 0
+        self._burst = max(_SMALLEST_BURST, self.size // _BURSTS)
+        self._burst_start = 0
         self._staggering = False
         self._resets = np.zeros(self.size, np.int64)
 
     @property
     def healthy(self) -> int:
         """The number of slots that have a working env."""
-        return sum(env.health is Health.UP for env in self._supervisor.envs) * self.spec.width
+        return self._slot_map.count_slots(sum(env.health is Health.UP for env in self._supervisor.envs))
 
     @property
     def failed(self) -> bool:
@@ -93,7 +98,7 @@ class EnvPool:
 
     def env_index(self, slot: int) -> int:
         """As in the `EnvContext` of the instance that has this slot."""
-        return self._first_env_index + slot // self.spec.width
+        return self._first_env_index + self._slot_map.instance_of(slot)
 
     def episode_seed(self, slot: int) -> int:
         return int(self._buffers.seeds[slot])
@@ -115,11 +120,11 @@ class EnvPool:
         self._history.note_reset(slots)
         if self._recycle_after:
             self._resets[slots] += 1
-            due_for_recycling = (self._resets > self._recycle_after).reshape(-1, self.spec.width).all(1)
-            for index in np.flatnonzero(due_for_recycling).tolist():
+            due = (self._resets > self._recycle_after).reshape(-1, self._slot_map.width).all(1)
+            for index in np.flatnonzero(due).tolist():
                 self._supervisor.recycle(index)
         for env in list(self._supervisor.assignment.leaving):
-            if np.count_nonzero(self._instance_of[slots] == env.index) == self.spec.width:
+            if np.count_nonzero(self._instance_of[slots] == env.index) == self._slot_map.width:
                 self._supervisor.recycle(env.index)
 
     def step(self, slots: Array, actions: Columns) -> None:
@@ -180,7 +185,7 @@ class EnvPool:
 
     def _hosts(self) -> Array:
         numbers = self._supervisor.assignment.numbers
-        return numbers if self.spec.width == 1 else numbers[self._instance_of]
+        return numbers if self._slot_map.width == 1 else numbers[self._instance_of]
 
     def _without_bad_data(self, results: Results) -> Results:
         live = results.outcomes < TERMINATED
@@ -188,17 +193,16 @@ class EnvPool:
         if self.spec.agents is not None:
             results.agents = read_agents(self._buffers, results.slots, self._history.codecs)
             for agents in results.agents:
-                problems |= {
-                    int(results.slots.searchsorted(s)): text for s, text in agents.problems().items()
-                }
+                for slot, problem in agents.problems().items():
+                    problems[int(results.slots.searchsorted(slot))] = problem
         if not problems:
             return results
         # One fault for each instance, however many rows of a VectorEnv are bad.
-        for index, row in {results.slots.item(row) // self.spec.width: row for row in problems}.items():
+        rows = {self._slot_map.instance_of(results.slots.item(row)): row for row in problems}
+        for index, row in rows.items():
             phase: FaultPhase = "reset" if results.outcomes[row] == STARTED else "step"
-            self._supervisor.fail(
-                Failed(index, "bad_data", phase, problems[row]), slot=results.slots.item(row)
-            )
+            failure = Failed(index, "bad_data", phase, problems[row])
+            self._supervisor.fail(failure, slot=results.slots.item(row))
         return self._without_bad_data(results.take(np.delete(np.arange(len(live)), list(problems))))
 
 
@@ -220,12 +224,9 @@ async def open_pool(
                         raise supervisor.error
                 pool = EnvPool(supervisor, identities, config.faults)
                 if pool.size != len(identities) and not identities[0].in_evaluation:
-                    emit(
-                        RunWarning(
-                            message=f"each VectorEnv has {pool.spec.width} sub-envs, so a runner has "
-                            f"{pool.size} in place of the {len(identities)} from runners.num_envs"
-                        )
-                    )
+                    cause = f"each VectorEnv has {pool.spec.width} sub-envs, so a runner has {pool.size}"
+                    message = f"{cause} in place of the {len(identities)} from runners.num_envs"
+                    emit(RunWarning(message=message))
                 yield pool
             finally:
                 group.cancel_scope.cancel()
@@ -256,3 +257,42 @@ async def _shut_down(supervisor: EnvSupervisor) -> None:
         for host in supervisor.hosts:
             host.close()
         supervisor.memory.close()
+
+
+class _SlotStatusReader:
+    def __init__(self, supervisor: EnvSupervisor, identities: EnvIdentities, first_slot: int) -> None:
+        self._supervisor = supervisor
+        self._identities = identities
+        self._first_slot = first_slot
+        self._step_s = np.zeros(len(identities))
+
+    def read(self) -> list[SlotStatus]:
+        supervisor, latest = self._supervisor, self._supervisor.memory.heartbeat.step_s
+        self._step_s += (latest - self._step_s) * np.where(self._step_s > 0, _SMOOTHING, 1)
+        rows = {env.index: self._row(env) for env in supervisor.envs}
+        for host in supervisor.hosts:
+            if host.busy and (row := rows.get((call := host.current_call()).index)):
+                row.phase, row.busy_s = call.phase, time.monotonic() - call.since
+                row.deadline_s = supervisor.hangs.deadline_s(call.phase)
+                if supervisor.hangs.looks_stuck(call.phase, row.busy_s, row.step_s or 0):
+                    for index in rows.keys() & host.indices:
+                        rows[index].state = "blocked"
+                    row.state = "stuck"
+        slots = range(supervisor.slot_map.count_slots(len(rows)))
+        return [self._of_slot(rows[supervisor.slot_map.instance_of(slot)], slot) for slot in slots]
+
+    def _of_slot(self, row: SlotStatus, slot: int) -> SlotStatus:
+        history = self._supervisor.history
+        assert history is not None
+        steps, episode_steps = history.steps.item(slot), history.episode_steps(slot)
+        return replace(row, env_index=self._first_slot + slot, steps=steps, episode_steps=episode_steps)
+
+    def _row(self, env: EnvState) -> SlotStatus:
+        identity = self._identities.identities[env.index]
+        return SlotStatus(
+            env_index=identity.env_index,
+            worker_index=identity.worker_index,
+            in_evaluation=identity.in_evaluation,
+            state=env.health.value,
+            step_s=self._step_s.item(env.index) or None,
+        )

@@ -28,10 +28,8 @@ class Results(msgspec.Struct):
         return [self, *(agents.rows for agents in self.agents)]
 
     def take(self, rows: Array) -> "Results":
-        observations = take(self.observations, rows)
-        return Results(
-            self.slots[rows], self.outcomes[rows], observations, self.rewards[rows], self.masks[rows]
-        )
+        observations, masks = take(self.observations, rows), self.masks[rows]
+        return Results(self.slots[rows], self.outcomes[rows], observations, self.rewards[rows], masks)
 
 
 class AgentResults(msgspec.Struct):

@@ -12,6 +12,7 @@ from typing import Any, get_args
 
 import numpy as np
 
+from asyncrl.envs.slots import SlotMap
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.episodes.chunks import Array
 from asyncrl.events import FaultPhase
@@ -65,7 +66,8 @@ class SharedMemory:
     def buffers(self, spec: EnvSpec) -> StepBuffers:
         """Mapped on first use: their shapes are known only once an env has been built."""
         if self._buffers is None:
-            self._buffers = StepBuffers(self.descriptors[1], spec, max(self.num_envs, spec.width))
+            rows = SlotMap(spec.width).count_reserved(self.num_envs)
+            self._buffers = StepBuffers(self.descriptors[1], spec, rows)
         return self._buffers
 
     def close(self) -> None:

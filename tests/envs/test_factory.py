@@ -31,9 +31,8 @@ async def test_each_sub_env_gets_its_own_context(mode, ledger):
     assert contexts == first_runner + second_runner + evaluation
     assert [entry["items"] for entry in entries] == [["ledger"]] * 5 + [["ledger", "extra"]] * 2
     assert len({entry["context"]["seed"] for entry in entries}) == len(toys.read_ledger(ledger, "close")) == 7
-    assert {(entry["context"]["remote"], entry["torch"]) for entry in entries} == {
-        (mode == "process", mode != "process")
-    }
+    remote = mode == "process"
+    assert {(entry["context"]["remote"], entry["torch"]) for entry in entries} == {(remote, not remote)}
 
 
 def annotated(settings: asyncrl.EnvContext):
@@ -89,9 +88,8 @@ async def test_a_refused_run_leaves_no_folder():
 async def test_a_file_can_import_its_neighbours():
     Path("my envs").mkdir()
     Path("my envs/neighbour_of_mine.py").write_text("from tests.toys import Constant")
-    Path("my envs/mine.py").write_text(
-        "from neighbour_of_mine import Constant\nmake = lambda length: Constant(length)"
-    )
+    code = "from neighbour_of_mine import Constant\nmake = lambda length: Constant(length)"
+    Path("my envs/mine.py").write_text(code)
     assert (await asyncrl.train(small("my envs/mine.py:make", env_config={"length": 2}))).episode_return == 2
 
 

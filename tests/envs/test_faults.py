@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import asyncrl
-from asyncrl.envs import env_state
+from asyncrl.envs import supervisor
 from asyncrl.envs.hosts.logs import LOG_LIMIT_BYTES
 from tests import toys
 from tests.conftest import FOREVER, is_running, logged, next_event, small, until
@@ -149,7 +149,7 @@ async def test_a_bug_fails_fast_with_its_traceback(phase, ledger):
 
 @pytest.mark.parametrize(("slot", "phase"), [(0, "create"), (0, "step"), (2, "reset")])
 async def test_a_slot_that_always_fails_is_retired(slot, phase, monkeypatch):
-    monkeypatch.setattr(env_state, "_ATTEMPTS_BEFORE_RETIRING", 5)
+    monkeypatch.setattr(supervisor, "_ATTEMPTS_BEFORE_RETIRING", 5)
     config = small(toys.faulty, env_config={"faults": [{"phase": phase, "slots": [slot]}]}, stop=FOREVER)
     async with asyncrl.open_trainer(config) as trainer:
         retired = await next_event(trainer, "env_retired")
@@ -199,9 +199,8 @@ async def test_orphans_that_an_env_leaves_are_reaped(ledger):
                 os.system("true &")
             return super().reset(**keywords)
 
-    config = small(
-        Forgetful, env_config={"ledger": ledger, "step_s": 0.01}, runners={"num_envs": 1}, stop=FOREVER
-    )
+    env_config = {"ledger": ledger, "step_s": 0.01}
+    config = small(Forgetful, env_config=env_config, runners={"num_envs": 1}, stop=FOREVER)
     async with asyncrl.open_trainer(config):
         [step, *_] = await until(lambda: toys.read_ledger(ledger, "step"))
         await until(lambda: not psutil.Process(step["pid"]).children())
@@ -299,9 +298,8 @@ async def test_output_goes_to_capped_logs_and_into_fault_events(capfd):
 
 @pytest.mark.parametrize("victim", ["fork server", "frozen host"])
 async def test_processes_that_are_harmed_from_outside_are_replaced(victim, ledger, batches):
-    config = small(
-        toys.Ledger, env_config={"ledger": ledger}, runners={"num_envs": 1}, faults=QUICK, stop=FOREVER
-    )
+    settings = {"runners": {"num_envs": 1}, "faults": QUICK, "stop": FOREVER}
+    config = small(toys.Ledger, env_config={"ledger": ledger}, **settings)
     async with asyncrl.open_trainer(config):
         await until(lambda: batches)
         host = psutil.Process(toys.read_ledger(ledger, "create")[0]["pid"])

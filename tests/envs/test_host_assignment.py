@@ -10,6 +10,7 @@ from asyncrl.envs.env_state import EnvState
 from asyncrl.envs.host_assignment import MOST_HOSTS, HostAssignment
 from asyncrl.envs.hosts.host import Host
 from asyncrl.envs.hosts.messages import Done, Sharing
+from asyncrl.envs.slots import SlotMap
 from asyncrl.machine import usable_cores
 
 COUNTS = st.integers(2, 24) | st.integers(MOST_HOSTS - 2, 3 * MOST_HOSTS)
@@ -26,7 +27,7 @@ def assign(count, step_s=1e-6, verdict="independent", mode="process", width=1, p
     envs = [EnvState(index) for index in range(count)]
     assignment = HostAssignment(config, envs, lambda _, idle: Host(None, None, None, idle, None))
     for _ in range(100):
-        assignment.spread(mode, width, verdict and Sharing(verdict))
+        assignment.spread(mode, SlotMap(width), verdict and Sharing(verdict))
         if assignment.sizing is None:
             return envs, assignment
         assert [host.indices for host in assignment.hosts] == [[0]]

@@ -25,6 +25,7 @@ from asyncrl.envs.shared_memory import (
     TRUNCATED,
     SharedMemory,
 )
+from asyncrl.envs.slots import SlotMap
 from asyncrl.envs.spaces import MASK_KEY, ChoiceLeaf, EnvSpec
 from asyncrl.envs.validation import BadData, find_mask, flag, flat_mask, leaf_value
 from asyncrl.seeding import Stream, derive_seed
@@ -47,7 +48,9 @@ class GymAdapter:
     ) -> None:
         self.env = env
         index, seed = request.index, request.identity.seed
-        self._spec, self._index, self._row = spec, index, index * spec.width
+        self._spec, self._index = spec, index
+        self._rows = SlotMap(spec.width).slots_of(index)
+        self._row: int = self._rows.start
         self._buffers = buffers = memory.buffers(spec)
         self._commands, self._outcomes = buffers.commands.data, buffers.outcomes.data
         self._rewards: Any = buffers.rewards.data
@@ -64,9 +67,12 @@ class GymAdapter:
         self._stepping = False
         self._step_limit, self._steps = request.step_limit, 0
         self._final_infos = final_infos
-        self._rows = slice(self._row, self._row + spec.width)
         buffers.commands[self._rows] = 0
         buffers.masks[self._rows] = True
+        self._set_up(env)
+
+    def _set_up(self, env: Any) -> None:
+        """A subclass's part of `__init__`."""
 
     @property
     def has_command(self) -> bool:
@@ -94,7 +100,8 @@ class GymAdapter:
         row = self._row
         if not self._stepping:
             self._write(row, *unpack_reset(result))
-            self._rewards[row], self._outcomes[row], self._steps = 0.0, STARTED, 0
+            self._rewards[row], self._outcomes[row] = 0.0, STARTED
+            self._steps = 0
             return
         self._step_s[self._index] = monotonic() - self._since[self._index]
         observation, reward, terminated, truncated, info = unpack_step(result)
@@ -138,9 +145,10 @@ class GymAdapter:
         row, nesting, actions = self._row, self._spec.action.nesting, self._buffers.actions
         if type(nesting) is str:
             return actions[nesting][row] if self._discrete else actions[nesting][row, ...].copy()
-        return self._spec.action.nest(
-            {name: a[row] if name in self._discrete else a[row, ...].copy() for name, a in actions.items()}
-        )
+        parts = {
+            name: a[row] if name in self._discrete else a[row, ...].copy() for name, a in actions.items()
+        }
+        return self._spec.action.nest(parts)
 
     def _write(self, row: int, observation: Any, info: Any) -> None:
         for leaf, column in self._leaves:
@@ -160,10 +168,7 @@ class GymAdapter:
 class MaskMethodAdapter(GymAdapter):
     """For an env that has `action_masks()`. That is asked after each call which gives no mask itself."""
 
-    def __init__(
-        self, env: Any, spec: EnvSpec, memory: SharedMemory, request: Create, final_infos: FinalInfos
-    ) -> None:
-        super().__init__(env, spec, memory, request, final_infos)
+    def _set_up(self, env: Any) -> None:
         self._awaits, self._action_masks = is_async_env(env), mask_method(env)
 
     def call(self) -> Any:

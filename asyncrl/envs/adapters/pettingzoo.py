@@ -7,21 +7,11 @@ from time import monotonic
 from typing import Any
 
 from asyncrl.config.imports import signature_of
-from asyncrl.envs.adapters.gym import NOTHING_TO_DO, FinalInfos, GymAdapter, unpack_reset, unpack_step
+from asyncrl.envs.adapters.gym import NOTHING_TO_DO, GymAdapter, unpack_reset, unpack_step
 from asyncrl.envs.adapters.wrappers import mask_method
 from asyncrl.envs.agent_steps import AgentBuffers, AgentCodec, AgentStep
 from asyncrl.envs.async_env import is_async_env, run_at_once
-from asyncrl.envs.hosts.messages import Create
-from asyncrl.envs.shared_memory import (
-    IN_RESET,
-    IN_STEP,
-    STARTED,
-    STEP,
-    STEPPED,
-    TERMINATED,
-    TRUNCATED,
-    SharedMemory,
-)
+from asyncrl.envs.shared_memory import IN_RESET, IN_STEP, STARTED, STEP, STEPPED, TERMINATED, TRUNCATED
 from asyncrl.envs.spaces import MASK_KEY, NO_SPACE, EnvSpec, describe
 from asyncrl.envs.validation import BadData, find_mask, flag
 
@@ -66,10 +56,7 @@ class PettingZooAdapter(GymAdapter):
     A reward is held until its agent's next observation, so that it goes to that agent's last action.
     """
 
-    def __init__(
-        self, env: Any, spec: EnvSpec, memory: SharedMemory, request: Create, final_infos: FinalInfos
-    ) -> None:
-        super().__init__(env, spec, memory, request, final_infos)
+    def _set_up(self, env: Any) -> None:
         self._agent_buffers = AgentBuffers(self._buffers)
         self._advance = self._advance_aec if is_aec(env) else self._advance_parallel
         self._awaits, self._action_masks = is_async_env(env), mask_method(env)
@@ -79,7 +66,8 @@ class PettingZooAdapter(GymAdapter):
         self._agents: dict[int, Any] = {}
         self._pending_rewards: dict[Any, float] = {}
         self._agent_steps: list[AgentStep] = []
-        self._joined, self._reward, self._truncated = 0, 0.0, False
+        self._joined, self._reward = 0, 0.0
+        self._truncated = False
         self._last_info: Any = None
 
     def call(self) -> Any:
@@ -87,11 +75,13 @@ class PettingZooAdapter(GymAdapter):
         if not command:
             return NOTHING_TO_DO
         self._commands[self._row] = 0
-        self._stepping, self._agent_steps, self._truncated = command == STEP, [], False
+        self._stepping = command == STEP
+        self._agent_steps, self._truncated = [], False
         self._begin(IN_STEP if self._stepping else IN_RESET)
         if not self._stepping:
-            self._states, self._agents, self._pending_rewards, self._joined, self._reward = {}, {}, {}, 0, 0.0
-            self._steps = 0
+            self._states, self._agents, self._pending_rewards = {}, {}, {}
+            self._joined = self._steps = 0
+            self._reward = 0.0
         advance: Coroutine[Any, Any, bool] = self._advance(self._actions() if self._stepping else None)
         return advance if self._awaits else run_at_once(advance)
 
@@ -156,9 +146,7 @@ class PettingZooAdapter(GymAdapter):
             if agent in observations:
                 self._request_action(agent, observations[agent], infos.get(agent))
         if len(self._pending_rewards) > len(present):  # some joined and left within the step
-            self._pending_rewards = {
-                agent: amount for agent, amount in self._pending_rewards.items() if agent in present
-            }
+            self._pending_rewards = {a: r for a, r in self._pending_rewards.items() if a in present}
         return anyone
 
     async def _advance_aec(self, actions: dict[Any, Any] | None) -> bool:
@@ -188,13 +176,13 @@ class PettingZooAdapter(GymAdapter):
         return bool(env.agents)
 
     def _add_reward(self, agent: Any, reward: Any) -> None:
-        try:
-            is_array = type(reward) is not float and hasattr(reward, "item")
-            amount = float(reward.item() if is_array else reward)
-        except (TypeError, ValueError, OverflowError):
-            raise BadData(f"the reward of agent {agent} is not one number: {reward!r:.200}") from None
-        self._pending_rewards[agent] = self._pending_rewards.get(agent, 0.0) + amount
-        self._reward += amount
+        if type(reward) is not float:
+            try:
+                reward = float(reward.item() if hasattr(reward, "item") else reward)
+            except (TypeError, ValueError, OverflowError):
+                raise BadData(f"the reward of agent {agent} is not one number: {reward!r:.200}") from None
+        self._pending_rewards[agent] = self._pending_rewards.get(agent, 0.0) + reward
+        self._reward += reward
 
     def _request_action(self, agent: Any, observation: Any, info: Any) -> None:
         if self._action_masks is not None and find_mask(observation, info) is None:

@@ -9,9 +9,8 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
-from asyncrl.envs.adapters.gym import NOTHING_TO_DO, FinalInfos, GymAdapter, unpack_reset, unpack_step
+from asyncrl.envs.adapters.gym import NOTHING_TO_DO, GymAdapter, unpack_reset, unpack_step
 from asyncrl.envs.adapters.wrappers import mask_method
-from asyncrl.envs.hosts.messages import Create
 from asyncrl.envs.shared_memory import (
     IN_RESET,
     IN_STEP,
@@ -21,9 +20,8 @@ from asyncrl.envs.shared_memory import (
     STEPPED,
     TERMINATED,
     TRUNCATED,
-    SharedMemory,
 )
-from asyncrl.envs.spaces import MASK_KEY, MASKS_KEY, EnvSpec
+from asyncrl.envs.spaces import MASK_KEY, MASKS_KEY
 from asyncrl.envs.validation import BadData, find_mask, flag, leaf_value
 from asyncrl.episodes.chunks import Array, Columns, take
 from asyncrl.errors import ConfigError
@@ -35,19 +33,16 @@ class VectorAdapter(GymAdapter):
     The sub-envs step together, so commands stay in the buffers until every row has one.
     """
 
-    def __init__(
-        self, env: Any, spec: EnvSpec, memory: SharedMemory, request: Create, final_infos: FinalInfos
-    ) -> None:
-        super().__init__(env, spec, memory, request, final_infos)
+    def _set_up(self, env: Any) -> None:
         self._action_masks = mask_method(env)
-        if request.step_limit is not None:
-            _limit_steps(env.unwrapped, request.step_limit)
+        if self._step_limit is not None:
+            _limit_steps(env.unwrapped, self._step_limit)
         # `metadata` may be shared with other envs of the class, so the attribute is more reliable.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
         if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
             env.unwrapped.envs[:] = map(_KeepFinalObservation, env.unwrapped.envs)
-        self._ended = np.zeros(spec.width, bool)
+        self._ended = np.zeros(self._spec.width, bool)
         self._resetting = self._ended
         self._first_observations: Columns = {}
         self._first_masks = self._buffers.masks[self._rows].copy()

@@ -71,9 +71,8 @@ async def check_env(config: Config, launcher: Launcher) -> EnvReport:
         out_of_bounds: set[str] = set()
         player.on_results = lambda results: out_of_bounds.update(_outside(boxes, results.observations))
         first = [await player.start(1), *await player.play(_REPLAYED_STEPS, _REPLAYED_S)]
-        again, other = [
-            [await player.start(seed), *await player.play(len(first) - 1, np.inf)] for seed in (1, 2)
-        ]
+        again = [await player.start(1), *await player.play(len(first) - 1, np.inf)]
+        other = [await player.start(2), *await player.play(len(first) - 1, np.inf)]
         dtypes = await _wrong_dtypes(player, boxes) if boxes else {}
         fault = None
         try:
@@ -107,11 +106,10 @@ async def check_env(config: Config, launcher: Launcher) -> EnvReport:
 
 
 def _outside(boxes: dict[str, spaces.Box], observations: Columns) -> list[str]:
-    return [
-        name
-        for name, box in boxes.items()
-        if ((observations[name] < box.low) | (observations[name] > box.high)).any()
-    ]
+    outside = {
+        name: (observations[name] < b.low) | (observations[name] > b.high) for name, b in boxes.items()
+    }
+    return [name for name, flags in outside.items() if flags.any()]
 
 
 async def _wrong_dtypes(player: RandomPlayer, boxes: dict[str, spaces.Box]) -> dict[str, str]:

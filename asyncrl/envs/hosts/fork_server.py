@@ -1,5 +1,6 @@
-"""The fork server's process: it imports the env once, forks hosts, and clears up after them."""
+"""The fork server's process: it imports the env once, forks hosts and cleans up. Also a host's main loop."""
 
+import faulthandler
 import gc
 import os
 import selectors
@@ -9,16 +10,20 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
+from typing import Any
 
+from asyncrl.envs.async_env import run_at_once
 from asyncrl.envs.factory import EnvFactory
-from asyncrl.envs.hosts import child, orphans
-from asyncrl.envs.hosts.messages import Exited, send
+from asyncrl.envs.hosts import messages, orphans
+from asyncrl.envs.hosts.interference import try_together
 from asyncrl.envs.hosts.pickling import unpack
-from asyncrl.envs.hosts.process_state import Generator, find_generators
-from asyncrl.envs.hosts.spawn import Spawn
+from asyncrl.envs.hosts.process_state import Generator, find_generators, seed_generators
+from asyncrl.envs.hosts.worker import HostSettings, Interrupted, Worker
+from asyncrl.envs.shared_memory import SharedMemory
+from asyncrl.seeding import Stream, derive_seed
 from asyncrl.streams import forgive_lost_output
 
 _POLL_S = 0.25
@@ -67,7 +72,9 @@ class _Server:
     def __init__(
         self, control: socket.socket, load: Callable[[], EnvFactory], generators: list[Generator]
     ) -> None:
-        self._control, self._load, self._generators = control, load, generators
+        self._control = control
+        self._load = load
+        self._generators = generators
         self._hosts: dict[int, socket.socket] = {}
         self._started_on_import = orphans.children()
         self._signals, self._signal_writer = socket.socketpair()
@@ -81,7 +88,7 @@ class _Server:
         # A fork of the trainer may hold the socket open, so watch the trainer itself too.
         while os.getppid() == trainer:
             if self._control in self._wait(self._control):
-                if not (request := Spawn.receive(self._control)):
+                if not (request := messages.receive_spawn(self._control)):
                     return
                 self._fork(*request)
 
@@ -117,9 +124,9 @@ class _Server:
             orphans.kill_children(spare=self._started_on_import | self._hosts.keys())
         for connection, code in exits:
             with connection, suppress(OSError):
-                send(connection, Exited(code))
+                connection.sendall(messages.framed(messages.Exited(code)))
 
-    def _fork(self, request: Spawn, descriptors: list[int]) -> None:
+    def _fork(self, request: messages.Spawn, descriptors: list[int]) -> None:
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         connection, memory = socket.socket(fileno=descriptors[0]), descriptors[1:]
@@ -133,7 +140,7 @@ class _Server:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             for inherited in (self._control, self._signals, self._signal_writer, *self._hosts.values()):
                 inherited.close()
-            child.serve(request, connection, memory, self._load, self._generators)
+            _run_host(request, connection, memory, self._load, self._generators)
             os._exit(0)
         except BaseException:
             traceback.print_exc()
@@ -144,3 +151,70 @@ class _Server:
 def _kill_group(pid: int) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, signal.SIGKILL)
+
+
+def _run_host(
+    spawn: messages.Spawn,
+    connection: socket.socket,
+    memory: list[int],
+    load: Callable[[], EnvFactory],
+    generators: list[Generator],
+) -> None:
+    """Serve requests until told to quit, or the trainer goes, or SIGTERM comes. Then close the envs."""
+    os.setsid()
+    orphans.die_with_parent()
+    orphans.adopt_orphans()
+    _redirect_output(spawn)
+    pid = os.getpid()
+
+    def build(identity: dict[str, Any]) -> Any:
+        factory = load()
+        # Every fork starts with the server's generator states, so envs that use those would all be alike.
+        seed_generators(generators, derive_seed(identity["seed"], Stream.GLOBALS))
+        return factory.build(identity, remote=True)
+
+    def report(message: messages.Report) -> None:
+        with suppress(ConnectionError):
+            connection.sendall(messages.framed(message))
+
+    def interrupt(number: int, _: object) -> None:
+        if os.getpid() != pid:  # a fork made by an env, which expects the usual effect
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        if serving:
+            raise Interrupted
+
+    settings = HostSettings(build, try_together, generators, owns_process=True, awaits=False)
+    worker = Worker(settings, SharedMemory(spawn.num_envs, memory), report)
+    reaper = orphans.Reaper()
+    serving = True
+    try:
+        signal.signal(signal.SIGTERM, interrupt)
+        report(messages.Started(pid))
+        for request in _requests(connection):
+            if isinstance(request, messages.Quit):
+                break
+            run_at_once(worker.handle(request))
+            reaper.reap()
+    except (Interrupted, ConnectionError):
+        pass
+    finally:
+        serving = False
+        run_at_once(worker.close_all())
+
+
+def _requests(connection: socket.socket) -> Iterator[messages.Request]:
+    reader: messages.MessageReader[messages.Request] = messages.MessageReader(messages.Request)
+    while data := connection.recv(65536):
+        yield from reader.feed(data)
+
+
+def _redirect_output(spawn: messages.Spawn) -> None:
+    with suppress(OSError):  # without its log folder, a host still works
+        output = os.open(spawn.output_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        os.close(output)
+        stack = os.open(spawn.stack_path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+        faulthandler.enable(stack)
+        faulthandler.register(messages.STACK_SIGNAL, stack)

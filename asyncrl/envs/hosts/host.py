@@ -1,4 +1,4 @@
-"""One host over all of its restarts: its queue of requests, and the deadlines that detect a hang."""
+"""One host over all of its restarts: its queue of requests, and the env call that it is in."""
 
 import asyncio
 import time
@@ -8,7 +8,6 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from asyncrl.config import Faults
 from asyncrl.envs.hosts.logs import HostLog
 from asyncrl.envs.hosts.messages import Ask, Close, Create, Done, Exited, Quit, Report, Request, Tick
 from asyncrl.envs.shared_memory import PHASES, Heartbeat
@@ -16,34 +15,6 @@ from asyncrl.episodes.chunks import Array
 from asyncrl.events import FaultPhase
 
 OnReport = Callable[[Report], None]
-_IMPORT_S = 120.0
-"""The least time allowed before a host starts: importing is no env call, so no env's deadline fits it."""
-
-
-class Connection(Protocol):
-    """A host from one start to its exit. It reports to a callback, on the loop; last of all `Exited`."""
-
-    writes_log: bool
-
-    @property
-    def started(self) -> bool:
-        """Whether it is far enough along to run env code."""
-
-    @property
-    def has_children(self) -> bool:
-        """Whether its envs have started processes."""
-
-    def send(self, request: Request) -> None:
-        """Hand over one request. The one before must be `Done`."""
-
-    def interrupt(self) -> None:
-        """Break off the env call in progress, close the envs and exit."""
-
-    def abort(self) -> None:
-        """Note where the host is stuck, and end it by force."""
-
-    def abandon(self) -> None:
-        """Stop listening. The host is left to close its envs and exit by itself."""
 
 
 class HostCall(Struct):
@@ -69,7 +40,7 @@ class Host:
 
     def __init__(
         self,
-        connect: Callable[[HostLog, OnReport], Connection],
+        connect: Callable[[HostLog, OnReport], "Connection"],
         log: HostLog,
         heartbeat: Heartbeat,
         idle: Array,
@@ -77,18 +48,19 @@ class Host:
     ) -> None:
         """`idle` is this host's one-element view of an array, so that the pool can read all hosts at once."""
         self.indices: list[int] = []
+        """Those of the env instances that it runs."""
         self.log = log
         self.connection: Connection | None = None
         self.quitting = False
+        self.sent_at = 0.0
         self.last_tick: Done | None = None
         """The time that the last request took, if it was a tick."""
         self.overdue: HostCall | None = None
         """The call that passed its deadline, from then until the host has exited."""
-        self._connect, self._heartbeat, self._idle, self._on_report = connect, heartbeat, idle.data, on_report
+        self._connect, self._on_report = connect, on_report
+        self._heartbeat, self._idle = heartbeat, idle.data
         self._queue: deque[Request] = deque()
         self._request: Request | None = None
-        self._sent_at = 0.0
-        self._suspect: HostCall | None = None
         self._replies: deque[asyncio.Future[Done | None]] = deque()
 
     @property
@@ -102,7 +74,7 @@ class Host:
     @property
     def ticking_s(self) -> float:
         """How long the tick in progress has taken, if there is one."""
-        return time.monotonic() - self._sent_at if isinstance(self._request, Tick) else 0.0
+        return time.monotonic() - self.sent_at if isinstance(self._request, Tick) else 0.0
 
     def request(self, request: Request) -> None:
         if self.connection is None:
@@ -128,32 +100,16 @@ class Host:
     def current_call(self) -> HostCall:
         since = self._heartbeat.since[self.indices]
         index = self.indices[since.argmax()]
-        if self._request is not None and since.max() >= self._sent_at:
+        if self._request is not None and since.max() >= self.sent_at:
             return HostCall(index, PHASES[self._heartbeat.phases[index]], float(since.max()))
         match self._request:  # not yet begun
             case Create(index):
-                return HostCall(index, "create", self._sent_at)
+                return HostCall(index, "create", self.sent_at)
             case Ask(index):
-                return HostCall(index, "step", self._sent_at)
+                return HostCall(index, "step", self.sent_at)
             case Close(index):
-                return HostCall(index, "close", self._sent_at)
-        return HostCall(index, "close" if self.quitting else "step", self._sent_at)
-
-    def enforce_deadline(self, faults: Faults) -> None:
-        """Abort the host if one env call has taken too long."""
-        if self._request is None or self.connection is None or self.overdue:
-            return
-        waited_s = time.monotonic() - self._sent_at
-        if waited_s < min(faults.step_timeout_s, faults.reset_timeout_s, faults.start_timeout_s):
-            return
-        if not self.connection.started and waited_s < _IMPORT_S:
-            return
-        call = self.current_call()
-        if time.monotonic() - call.since > deadline_s(faults, call.phase):
-            # Seen twice: if it was our own loop that stalled, the reply is read between the two checks.
-            if call == self._suspect:
-                self.abort()
-            self._suspect = call
+                return HostCall(index, "close", self.sent_at)
+        return HostCall(index, "close" if self.quitting else "step", self.sent_at)
 
     def trim_log(self) -> None:
         if self.connection is not None and self.connection.writes_log:
@@ -176,7 +132,9 @@ class Host:
 
     def _send(self, request: Request) -> None:
         assert self.connection is not None
-        self._request, self._sent_at, self._idle[0] = request, time.monotonic(), False
+        self._request = request
+        self.sent_at = time.monotonic()
+        self._idle[0] = False
         self.connection.send(request)
 
     def _receive(self, report: Report) -> None:
@@ -204,7 +162,27 @@ class Host:
         self._on_report(self, HostExit(call, report.code, report.stack, timed_out, orderly))
 
 
-def deadline_s(faults: Faults, phase: FaultPhase) -> float:
-    return {"create": faults.start_timeout_s, "reset": faults.reset_timeout_s}.get(
-        phase, faults.step_timeout_s
-    )
+class Connection(Protocol):
+    """A host from one start to its exit. It reports to a callback, on the loop; last of all `Exited`."""
+
+    writes_log: bool
+
+    @property
+    def started(self) -> bool:
+        """Whether it is far enough along to run env code."""
+
+    @property
+    def has_children(self) -> bool:
+        """Whether its envs have started processes."""
+
+    def send(self, request: Request) -> None:
+        """Hand over one request. The one before must be `Done`."""
+
+    def interrupt(self) -> None:
+        """Break off the env call in progress, close the envs and exit."""
+
+    def abort(self) -> None:
+        """Note where the host is stuck, and end it by force."""
+
+    def abandon(self) -> None:
+        """Stop listening. The host is left to close its envs and exit by itself."""

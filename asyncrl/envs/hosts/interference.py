@@ -24,6 +24,7 @@ from asyncrl.envs.hosts.worker import FirstEnv, HostSettings, Worker
 from asyncrl.envs.random_actions import random_actions
 from asyncrl.envs.results import Results, read_agents, read_results
 from asyncrl.envs.shared_memory import RESET, STEP, TERMINATED, SharedMemory
+from asyncrl.envs.slots import SlotMap
 
 _FEWEST_CALLS, _MOST_CALLS = 18, 128
 _ENOUGH_S, _LONGEST_TRIAL_S, _LONGEST_BUILD_S = 0.05, 1.0, 10.0
@@ -104,8 +105,9 @@ class _Trial:
 
     def __init__(self, settings: HostSettings, first: FirstEnv, instances: int) -> None:
         identity = first.request.identity
-        self._first, self._instances, self._spec = first, instances, first.spec
-        memory = SharedMemory(instances * first.spec.width)
+        self._first, self._instances = first, instances
+        self._spec, self._slot_map = first.spec, SlotMap(first.spec.width)
+        memory = SharedMemory(self._slot_map.count_slots(instances))
         self._buffers = memory.buffers(first.spec)
         self._reports: list[Report] = []
         self._codecs: dict[int, AgentCodec] = {}
@@ -113,9 +115,8 @@ class _Trial:
         def build(given: dict[str, Any]) -> Any:
             return first.enter() if given["env_index"] == identity.env_index else settings.build(given)
 
-        self._worker = Worker(
-            replace(settings, build=build), memory, self._reports.append, own_generators=True
-        )
+        own_settings = replace(settings, build=build)
+        self._worker = Worker(own_settings, memory, self._reports.append, own_generators=True)
 
     async def run(self, calls: int | None, write: Callable[[_CallRecord], object]) -> None:
         """With no number of `calls`, as many as are quick. The first two are resets."""
@@ -146,7 +147,7 @@ class _Trial:
 
     async def _call(self, index: int, before: Results | None, random: np.random.Generator) -> Results | None:
         spec, buffers = self._spec, self._buffers
-        slots = np.arange(index * spec.width, (index + 1) * spec.width)
+        slots = np.r_[self._slot_map.slots_of(index)]
         if before is None or (before.outcomes >= TERMINATED).any():
             buffers.commands[slots], buffers.seeds[slots] = RESET, random.integers(2**31)
         else:

@@ -1,5 +1,6 @@
-"""What a runner and a host say to each other. Observations and actions go through shared memory."""
+"""The messages of runners, hosts and the fork server. Observations and actions go through shared memory."""
 
+import signal
 import socket
 from collections.abc import Iterator
 from typing import Any, Generic, Literal, TypeVar
@@ -7,17 +8,28 @@ from typing import Any, Generic, Literal, TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from asyncrl.envs.calls import Payload
 from asyncrl.envs.context import Identity
 from asyncrl.envs.spaces import EnvSpec, Space
 from asyncrl.events import FaultKind, FaultPhase
 
 T = TypeVar("T")
-Payload = bytes | list[Any]
-"""See `calls.wrap`."""
+
+STACK_SIGNAL = signal.SIGUSR2
+"""Makes a host write its stack to its stack file."""
+_PREFIX_BYTES, _SPAWN_DESCRIPTORS = 4, 3
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True):
     pass
+
+
+class Spawn(_Message):
+    """To the fork server: fork a host. Its socket and the pool's two memory files come as descriptors."""
+
+    num_envs: int
+    output_path: bytes
+    stack_path: bytes
 
 
 class Create(_Message):
@@ -148,16 +160,21 @@ class Exited(_Message):
 Report = Started | Created | Failed | Refused | WrongMode | Done | Exited
 
 _encode = msgspec.msgpack.Encoder().encode
-_PREFIX = 4
 
 
-def framed(message: Request | Report) -> bytes:
+def framed(message: _Message) -> bytes:
+    """The message's length, and then the message."""
     payload = _encode(message)
-    return len(payload).to_bytes(_PREFIX) + payload
+    return len(payload).to_bytes(_PREFIX_BYTES) + payload
 
 
-def send(connection: socket.socket, message: Report) -> None:
-    connection.sendall(framed(message))
+def receive_spawn(connection: socket.socket) -> tuple[Spawn, list[int]] | None:
+    """Reads no further than one message, so as to get only its descriptors. None once the socket closes."""
+    prefix, descriptors, _, _ = socket.recv_fds(connection, _PREFIX_BYTES, _SPAWN_DESCRIPTORS)
+    if not prefix:
+        return None
+    payload = connection.recv(int.from_bytes(prefix), socket.MSG_WAITALL)
+    return msgspec.msgpack.decode(payload, type=Spawn), descriptors
 
 
 class MessageReader(Generic[T]):
@@ -169,6 +186,6 @@ class MessageReader(Generic[T]):
 
     def feed(self, data: bytes) -> Iterator[T]:
         self._buffer += data
-        while len(self._buffer) >= (end := _PREFIX + int.from_bytes(self._buffer[:_PREFIX])):
-            payload, self._buffer = self._buffer[_PREFIX:end], self._buffer[end:]
+        while len(self._buffer) >= (end := _PREFIX_BYTES + int.from_bytes(self._buffer[:_PREFIX_BYTES])):
+            payload, self._buffer = self._buffer[_PREFIX_BYTES:end], self._buffer[end:]
             yield self._decode(payload)

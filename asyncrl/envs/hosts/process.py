@@ -14,10 +14,9 @@ from typing import ClassVar
 import msgspec
 import psutil
 
+from asyncrl.envs.hosts import messages
 from asyncrl.envs.hosts.host import OnReport
 from asyncrl.envs.hosts.logs import HostLog
-from asyncrl.envs.hosts.messages import Exited, MessageReader, Report, Request, Started, framed
-from asyncrl.envs.hosts.spawn import STACK_SIGNAL, Spawn
 from asyncrl.envs.shared_memory import SharedMemory
 
 _STACK_DUMP_S = 0.05
@@ -65,9 +64,9 @@ class ForkServer:
     def spawn(self, memory: SharedMemory, log: HostLog) -> socket.socket:
         """Ask for a host, and return the socket to it. If the server has died, the socket just closes."""
         ours, theirs = socket.socketpair()
-        request = Spawn(memory.num_envs, os.fsencode(log.output), os.fsencode(log.stack))
+        request = messages.Spawn(memory.num_envs, os.fsencode(log.output), os.fsencode(log.stack))
         with theirs, suppress(ConnectionError):
-            request.send(self._socket, [theirs.fileno(), *memory.descriptors])
+            socket.send_fds(self._socket, [messages.framed(request)], [theirs.fileno(), *memory.descriptors])
         return ours
 
     def kill(self) -> None:
@@ -90,9 +89,11 @@ class ProcessConnection:
     writes_log = True
 
     def __init__(self, fork_server: ForkServer, memory: SharedMemory, log: HostLog, report: OnReport) -> None:
-        self._fork_server, self._log, self._report = fork_server, log, report
+        self._fork_server = fork_server
+        self._log = log
+        self._report = report
         self._socket = fork_server.spawn(memory, log)
-        self._reader: MessageReader[Report] = MessageReader(Report)
+        self._reader: messages.MessageReader[messages.Report] = messages.MessageReader(messages.Report)
         self._pid: int | None = None
         self._unsent = memoryview(b"")
         self._loop = asyncio.get_running_loop()
@@ -108,8 +109,8 @@ class ProcessConnection:
             return self._pid is not None and bool(psutil.Process(self._pid).children())
         return False
 
-    def send(self, request: Request) -> None:
-        self._unsent = memoryview(framed(request))
+    def send(self, request: messages.Request) -> None:
+        self._unsent = memoryview(messages.framed(request))
         self._write()
         if self._unsent:  # as the spaces of a thousand agents, or a large argument, can be
             self._loop.add_writer(self._socket.fileno(), self._write_rest)
@@ -120,7 +121,7 @@ class ProcessConnection:
     def abort(self) -> None:
         if self._pid is None:
             self._fork_server.kill()
-        self._signal(STACK_SIGNAL)
+        self._signal(messages.STACK_SIGNAL)
         self._loop.call_later(_STACK_DUMP_S, self._signal, signal.SIGKILL)
 
     def abandon(self) -> None:
@@ -149,16 +150,16 @@ class ProcessConnection:
     def _read(self) -> None:
         try:
             data = self._socket.recv(65536, socket.MSG_DONTWAIT)
-            reports = list(self._reader.feed(data)) if data else [Exited(None)]
+            reports = list(self._reader.feed(data)) if data else [messages.Exited(None)]
         except BlockingIOError:
             return
         except (ConnectionError, msgspec.DecodeError):  # the fork server died, or the host in mid-message
             self._signal(signal.SIGKILL)
-            reports = [Exited(None)]
+            reports = [messages.Exited(None)]
         for report in reports:
-            if isinstance(report, Started):
+            if isinstance(report, messages.Started):
                 self._pid = report.pid
-            elif isinstance(report, Exited):
+            elif isinstance(report, messages.Exited):
                 self._finish(report.code)
             else:
                 self._report(report)
@@ -170,4 +171,4 @@ class ProcessConnection:
                 os.killpg(self._pid, signal.SIGKILL)
         stack = self._log.take_stack() if self.started else self._fork_server.log.tail()
         self._pid = None
-        self._report(Exited(code, stack))
+        self._report(messages.Exited(code, stack))

@@ -54,7 +54,8 @@ class SlowCallTotals:
         total_s = sum(self._seconds.values())
         if self._calls < _FEWEST_CALLS or total_s < _LEAST_S:
             return []
-        by_index, self._seconds, self._calls = self._seconds, defaultdict(float), 0
+        by_index, self._seconds = self._seconds, defaultdict(float)
+        self._calls = 0
         if total_s < _SHARE_OF_TIME * (time.monotonic() - self._since):
             return []
         return [index for index, seconds in by_index.items() if seconds >= total_s / len(by_index) / 2]

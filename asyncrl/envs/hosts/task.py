@@ -47,7 +47,8 @@ class TaskConnection:
         self._call: _DroppableCall | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._stack = ""
-        self._serving, self._is_idle, self._aborted = True, True, False
+        self._serving = self._is_idle = True
+        self._aborted = False
         self._task = self._loop.create_task(self._run())
 
     def send(self, request: Request) -> None:
@@ -62,7 +63,8 @@ class TaskConnection:
 
     def abort(self) -> None:
         frames = _await_chain(self._call and self._call.work)
-        self._stack, self._aborted = "".join(traceback.StackSummary.extract(frames).format()), True
+        self._stack = "".join(traceback.StackSummary.extract(frames).format())
+        self._aborted = True
         self.abandon()
 
     def abandon(self) -> None:

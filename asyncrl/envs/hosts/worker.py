@@ -19,22 +19,9 @@ from asyncrl.envs.adapters.gym import NOTHING_TO_DO, FinalInfos, GymAdapter, Mas
 from asyncrl.envs.adapters.pettingzoo import PettingZooAdapter, describe_agents, is_aec, is_multi_agent
 from asyncrl.envs.adapters.vector import VectorAdapter
 from asyncrl.envs.async_env import ResumedWithin, is_async_env
-from asyncrl.envs.calls import unwrap, wrap
+from asyncrl.envs.calls import Payload, unwrap, wrap
+from asyncrl.envs.hosts import messages
 from asyncrl.envs.hosts.host import OnReport
-from asyncrl.envs.hosts.messages import (
-    Ask,
-    Close,
-    Create,
-    Created,
-    Done,
-    EnvTraits,
-    Failed,
-    Payload,
-    Refused,
-    Sharing,
-    Tick,
-    WrongMode,
-)
 from asyncrl.envs.hosts.process_state import Generator, ProcessState
 from asyncrl.envs.hosts.slow_calls import NOTABLE_S, SlowCallDetector
 from asyncrl.envs.shared_memory import IN_CLOSE, IN_CREATE, IN_STEP, PHASES, SharedMemory
@@ -60,7 +47,7 @@ class FirstEnv:
 
     enter: Callable[[], Any]
     """Goes to the env's folder, and returns it."""
-    request: Create
+    request: messages.Create
     spec: EnvSpec
     build_s: float
 
@@ -71,7 +58,7 @@ class HostSettings:
 
     build: Callable[[dict[str, Any]], Any]
     """Builds one env, given the attributes of its `EnvContext`."""
-    try_together: "Callable[[HostSettings, FirstEnv, Callable[[], None]], Awaitable[Sharing]]"
+    try_together: "Callable[[HostSettings, FirstEnv, Callable[[], None]], Awaitable[messages.Sharing]]"
     generators: Sequence[Generator]
     owns_process: bool
     awaits: bool
@@ -89,13 +76,12 @@ class Worker:
         """Each env of an evaluation has generator states of its own. With `own_generators`, any env has."""
         self.interrupted = False
         """Set this on cancelling a call, so that an env that returns all the same is ignored."""
-        self._settings, self._memory, self._report, self._own_generators = (
-            settings,
-            memory,
-            report,
-            own_generators,
-        )
-        self._awaits, self._folder = settings.awaits, Path.cwd()
+        self._settings = settings
+        self._memory = memory
+        self._report = report
+        self._own_generators = own_generators
+        self._awaits = settings.awaits
+        self._folder = Path.cwd()
         self._envs: dict[int, Any] = {}
         self._adapters: dict[int, GymAdapter] = {}
         self._env_ids: dict[int, int] = {}
@@ -103,20 +89,20 @@ class Worker:
         self._final_infos: FinalInfos = {}
         self._slow_calls = SlowCallDetector()
 
-    async def handle(self, request: Create | Tick | Ask | Close) -> None:
-        done = Done()
+    async def handle(self, request: messages.Create | messages.Tick | messages.Ask | messages.Close) -> None:
+        done = messages.Done()
         match request:
-            case Tick(timed=False):
+            case messages.Tick(timed=False):
                 await self._tick(done)
-            case Tick():
+            case messages.Tick():
                 wall, cpu = time.perf_counter(), time.process_time()
                 await self._tick(done)
                 done.wall_s, done.cpu_s = time.perf_counter() - wall, time.process_time() - cpu
-            case Create():
+            case messages.Create():
                 await self._create(request)
-            case Ask():
+            case messages.Ask():
                 done.result, done.error = await self._ask(request)
-            case Close(index):
+            case messages.Close(index):
                 await self._close(index)
         if self._final_infos:
             done.final_infos = self._final_infos.copy()
@@ -127,7 +113,7 @@ class Worker:
         for index in list(self._envs):
             await self._close(index)
 
-    async def _tick(self, done: Done) -> None:
+    async def _tick(self, done: messages.Done) -> None:
         is_shared = self._settings.owns_process and len(self._adapters) > 1
         if is_shared:
             self._slow_calls.begin_tick()
@@ -153,16 +139,16 @@ class Worker:
         with state:
             result = adapter.call()
         if result is not NOTHING_TO_DO:
-            adapter.record(
-                self._unless_interrupted(await self._within(index, result)) if self._awaits else result
-            )
+            if self._awaits:
+                result = self._unless_interrupted(await self._within(index, result))
+            adapter.record(result)
 
     def _unless_interrupted(self, result: T) -> T:
         if self.interrupted:
             raise asyncio.CancelledError
         return result
 
-    async def _create(self, request: Create) -> None:
+    async def _create(self, request: messages.Create) -> None:
         index, identity = request.index, request.identity
         self._begin(index, IN_CREATE)
         generators = self._settings.generators if self._own_generators or identity.in_evaluation else ()
@@ -173,7 +159,8 @@ class Worker:
             began = monotonic()
             if not await self._within(index, self._build(request)):
                 return
-            env, build_s, folder = self._envs[index], monotonic() - began, state.folder
+            build_s = monotonic() - began
+            env, folder = self._envs[index], state.folder
             if folder == self._folder:
                 state.folder = None
             if state.folder is None and not generators:
@@ -191,24 +178,24 @@ class Worker:
                 await self._within(index, self._run_function(function, env))
             self._adapters[index] = _adapter_class(env)(env, spec, self._memory, request, self._final_infos)
             self._slow_calls.forget(index)
-            self._report(Created(index, None if request.expected else spec, traits))
+            self._report(messages.Created(index, None if request.expected else spec, traits))
         except ConfigError as error:
-            self._report(Refused(index, sendable(str(error))))
+            self._report(messages.Refused(index, sendable(str(error))))
         except BaseException as error:
             self._report_fault(index, error)
 
-    async def _build(self, request: Create) -> bool:
+    async def _build(self, request: messages.Create) -> bool:
         """Return whether the env suits this host's mode."""
         env = self._settings.build(asdict(request.identity))
         if inspect.iscoroutine(env):
             if not self._awaits:
                 env.close()
-                self._report(WrongMode(request.index, is_async=True))
+                self._report(messages.WrongMode(request.index, is_async=True))
                 return False
             env = await env
         self._envs[request.index] = env
         if is_async_env(env) != self._awaits:
-            self._report(WrongMode(request.index, is_async_env(env)))
+            self._report(messages.WrongMode(request.index, is_async_env(env)))
         return is_async_env(env) == self._awaits
 
     def _claim(self, index: int, env: Any) -> None:
@@ -227,7 +214,7 @@ class Worker:
         """With the folder and the generator states that the env has of its own, if any."""
         return ResumedWithin(self._states[index], work) if index in self._states else work
 
-    async def _ask(self, request: Ask) -> tuple[Payload | None, str | None]:
+    async def _ask(self, request: messages.Ask) -> tuple[Payload | None, str | None]:
         index = request.index
         if index not in self._adapters:
             return None, None
@@ -272,9 +259,9 @@ class Worker:
             raise error
         phase = PHASES[self._memory.heartbeat.phases[index]]
         if isinstance(error, BadData):
-            self._report(Failed(index, "bad_data", phase, sendable(str(error))))
+            self._report(messages.Failed(index, "bad_data", phase, sendable(str(error))))
         else:
-            self._report(Failed(index, "exception", phase, *describe_error(error)))
+            self._report(messages.Failed(index, "exception", phase, *describe_error(error)))
 
 
 def _ends_the_host(error: BaseException) -> bool:
@@ -312,8 +299,8 @@ def _describe(env: Any) -> EnvSpec:
     return describe(env.observation_space, wrappers.true_action_space(env))
 
 
-def _traits(env: Any, spec: EnvSpec) -> EnvTraits:
-    traits = EnvTraits(problem=wrappers.wrapper_problem(env))
+def _traits(env: Any, spec: EnvSpec) -> messages.EnvTraits:
+    traits = messages.EnvTraits(problem=wrappers.wrapper_problem(env))
     if spec.agents is None:
         declared = wrappers.action_space_of(env)
         traits.declared_actions = describe(declared, declared).action
