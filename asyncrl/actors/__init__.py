@@ -1,1 +1,1 @@
-"""The parts that actors are made of. Nothing here knows about reinforcement learning."""
+"""Channels, threads and supervision for asyncio tasks. Nothing here knows about RL."""

@@ -11,26 +11,6 @@ from asyncrl.events import QueueStatistics
 T = TypeVar("T")
 
 
-class Stopwatch:
-    """Adds up the time during which it runs."""
-
-    def __init__(self) -> None:
-        self._total_s = 0.0
-        self._since: float | None = None
-
-    def set(self, running: bool) -> None:
-        if running != (self._since is not None):
-            self._total_s = self.seconds
-            self._since = time.monotonic() if running else None
-
-    def add(self, seconds: float) -> None:
-        self._total_s += seconds
-
-    @property
-    def seconds(self) -> float:
-        return self._total_s + (0.0 if self._since is None else time.monotonic() - self._since)
-
-
 class Channel(Generic[T]):
     """A first-in, first-out queue that is bounded in several measures at once.
 
@@ -44,7 +24,7 @@ class Channel(Generic[T]):
         self._held = dict.fromkeys(limits, 0.0)
         self._items: deque[tuple[T, dict[str, float]]] = deque()
         self._changed = asyncio.Event()
-        self._send_turn, self._receive_turn = asyncio.Lock(), asyncio.Lock()
+        self._send_lock, self._receive_lock = asyncio.Lock(), asyncio.Lock()
         self._send_blocked, self._receive_blocked = Stopwatch(), Stopwatch()
         self._high_water = 0.0
 
@@ -56,16 +36,16 @@ class Channel(Generic[T]):
         def fits() -> bool:
             return not self._items or all(self._held[key] + cost[key] <= self._limits[key] for key in cost)
 
-        async with self._send_turn:
+        async with self._send_lock:
             await self._wait_until(fits, self._send_blocked)
             self._items.append((item, cost))
-            self._account(cost, +1)
+            self._add_cost(cost, +1)
 
     async def receive(self) -> T:
-        async with self._receive_turn:
+        async with self._receive_lock:
             await self._wait_until(lambda: bool(self._items), self._receive_blocked)
             item, cost = self._items.popleft()
-            self._account(cost, -1)
+            self._add_cost(cost, -1)
             return item
 
     def statistics(self) -> QueueStatistics:
@@ -81,13 +61,13 @@ class Channel(Generic[T]):
     def _fill(self) -> float:
         return min(1.0, max(self._held[key] / limit for key, limit in self._limits.items()))
 
-    def _account(self, cost: dict[str, float], sign: int) -> None:
+    def _add_cost(self, cost: dict[str, float], sign: int) -> None:
         for key, amount in cost.items():
             self._held[key] += sign * amount
         self._high_water = max(self._high_water, self._fill)
         self._changed.set()
 
-    async def _wait_until(self, ready: Callable[[], bool], blocked: Stopwatch) -> None:
+    async def _wait_until(self, ready: Callable[[], bool], blocked: "Stopwatch") -> None:
         try:
             while not ready():
                 blocked.set(True)
@@ -139,3 +119,23 @@ class Latest(Generic[T]):
         await self._published.wait()
         assert self.value is not None
         return self.value
+
+
+class Stopwatch:
+    """Adds up the time during which it runs."""
+
+    def __init__(self) -> None:
+        self._total_s = 0.0
+        self._since: float | None = None
+
+    def set(self, running: bool) -> None:
+        if running != (self._since is not None):
+            self._total_s = self.seconds
+            self._since = time.monotonic() if running else None
+
+    def add(self, seconds: float) -> None:
+        self._total_s += seconds
+
+    @property
+    def seconds(self) -> float:
+        return self._total_s + (0.0 if self._since is None else time.monotonic() - self._since)

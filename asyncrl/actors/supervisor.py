@@ -8,8 +8,8 @@ import anyio
 
 from asyncrl.errors import AsyncRLError, RunnerLost
 
-FIRST_DELAY_S = 0.1
-LONGEST_DELAY_S = 5.0
+_FIRST_DELAY_S = 0.1
+_MAX_DELAY_S = 5.0
 
 
 class Backoff:
@@ -23,11 +23,13 @@ class Backoff:
     def fail(self, progress: int) -> float:
         """Note a failure, given a count of all work done so far. Return the seconds to wait."""
         if progress != self._progress or not self.failures:
-            self.failures, self._progress, self._first_failure = 0, progress, time.monotonic()
+            self.failures = 0
+            self._progress = progress
+            self._first_failure = time.monotonic()
         self.failures += 1
         if self.failures == 1:
             return 0.0
-        return min(FIRST_DELAY_S * 2.0 ** min(self.failures - 2, 16), LONGEST_DELAY_S)
+        return min(_FIRST_DELAY_S * 2.0 ** min(self.failures - 2, 16), _MAX_DELAY_S)
 
     @property
     def failing_s(self) -> float:

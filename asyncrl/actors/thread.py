@@ -19,14 +19,14 @@ Args = TypeVarTuple("Args")
 _current = threading.local()
 
 
-class _Abandoned(BaseException):
+class _Cancelled(BaseException):
     """Unwinds a call whose result nobody waits for."""
 
 
 def check_cancelled() -> None:
     """In a `WorkerThread`, leave the current call if its caller was cancelled. Elsewhere, do nothing."""
     if hasattr(_current, "cancelled") and _current.cancelled.is_set():
-        raise _Abandoned
+        raise _Cancelled
 
 
 class WorkerThread:
@@ -54,7 +54,7 @@ class WorkerThread:
             await asyncio.wait([future])
         except asyncio.CancelledError:
             cancelled.set()
-            await _settle(future)
+            await _wait_shielded(future)
             raise
         return future.result()
 
@@ -65,7 +65,7 @@ async def run_in_thread(function: Callable[[*Args], T], *args: *Args) -> T:
         return await thread.run(function, *args)
 
 
-async def _settle(future: "asyncio.Future[Any]") -> None:
+async def _wait_shielded(future: "asyncio.Future[Any]") -> None:
     with anyio.CancelScope(shield=True):
         while not future.done():
             with suppress(asyncio.CancelledError):  # Task.cancel() passes through the shield

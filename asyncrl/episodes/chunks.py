@@ -1,6 +1,6 @@
 """Parts of many episodes, stored end to end in columns."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 from numpy.typing import NDArray
 
-from asyncrl.episodes.episode import END_BY_CODE, End, Episode
+from asyncrl.episodes.episode import END_BY_CODE, OPEN, End, Episode
 
 S = TypeVar("S", bound=Struct)
 Array = NDArray[Any]
@@ -41,15 +41,15 @@ class Chunks(Struct, frozen=True, eq=False):
     inputs: Columns
     """What the env-to-policy connectors made of them: only the columns that they changed."""
     masks: Array
-    """Which discrete choices were allowed."""
+    """Which discrete actions were allowed."""
 
     # A row for each step.
     actions: Columns
     """As the env received them."""
     samples: Columns
-    """As the policy drew them, before the policy-to-env connectors."""
+    """As the policy sampled them, before the policy-to-env connectors."""
     log_probs: Array
-    """Of the samples, under the weights that drew them."""
+    """Of the samples, under the weights that produced them."""
     versions: Array
     """Of those weights."""
     rewards: Array
@@ -85,10 +85,10 @@ class Chunks(Struct, frozen=True, eq=False):
         episodes = []
         for index, stop in enumerate(self.lengths.cumsum()):
             steps = slice(stop - self.lengths[index], stop)
-            seen = slice(steps.start + index, stop + index + 1)
+            rows = slice(steps.start + index, stop + index + 1)
             episode = Episode(
                 id=int(self.episode_ids[index]),
-                observations=nest_observations(take(self.observations, seen)),
+                observations=nest_observations(take(self.observations, rows)),
                 actions=nest_actions(take(self.actions, steps)),
                 rewards=self.rewards[steps],
                 end=END_BY_CODE[self.ends[index]],
@@ -97,6 +97,52 @@ class Chunks(Struct, frozen=True, eq=False):
             )
             episodes.append(episode)
         return episodes
+
+    def cut(self, start: int, stop: int) -> "Chunks":
+        """Views of the observations in rows `start` to `stop`, and of the steps between them."""
+        if start == 0 and stop == len(self.masks):
+            return self
+        return self._cut(start, stop, *self._row_bounds())
+
+    def split(self, max_rows: int) -> Iterator["Chunks"]:
+        """Consecutive pieces, each with at most `max_rows` observations and no episode twice."""
+        ids = self.episode_ids.tolist()
+        rows = self.steps + len(ids)
+        if 0 < rows <= max_rows and len(set(ids)) == len(ids):
+            yield self
+            return
+        firsts, stops = self._row_bounds()
+        row = 0
+        while row < rows:
+            low = int(stops.searchsorted(row, "right"))
+            chunk_stop = int(stops[_first_repeat(ids, low, int(firsts.searchsorted(row + max_rows))) - 1])
+            stop = min(row + max_rows, chunk_stop)
+            yield self._cut(row, stop, firsts, stops)
+            row = stop - 1 if stop < chunk_stop else stop  # both halves have the observation at a cut
+
+    def _row_bounds(self) -> tuple[Array, Array]:
+        stops = (self.lengths + 1).cumsum()
+        return stops - self.lengths - 1, stops
+
+    def _cut(self, start: int, stop: int, firsts: Array, stops: Array) -> "Chunks":
+        low, high = int(stops.searchsorted(start, "right")), int(firsts.searchsorted(stop))
+        chunks, rows, steps = slice(low, high), slice(start, stop), slice(start - low, stop - high)
+        begins = np.maximum(firsts[chunks], start)
+        return Chunks(
+            episode_ids=self.episode_ids[chunks],
+            env_indices=self.env_indices[chunks],
+            starts=self.starts[chunks] + begins - firsts[chunks],
+            lengths=np.minimum(stops[chunks], stop) - begins - 1,
+            ends=np.where(stops[chunks] > stop, OPEN, self.ends[chunks]),
+            observations=take(self.observations, rows),
+            inputs=take(self.inputs, rows),
+            masks=self.masks[rows],
+            actions=take(self.actions, steps),
+            samples=take(self.samples, steps),
+            log_probs=self.log_probs[steps],
+            versions=self.versions[steps],
+            rewards=self.rewards[steps],
+        )
 
 
 def take(columns: Columns, rows: Array | slice) -> Columns:
@@ -108,13 +154,12 @@ def take(columns: Columns, rows: Array | slice) -> Columns:
 
 def concatenate(parts: Sequence[S]) -> S:
     """Join Structs of arrays and columns, such as `Chunks`, end to end, in new arrays."""
+    fields = zip(*map(astuple, parts), strict=True)
+    return type(parts[0])(*(join_columns(f) if isinstance(f[0], dict) else np.concatenate(f) for f in fields))
 
-    def join(fields: Sequence[Any]) -> Any:
-        if isinstance(fields[0], dict):
-            return {name: np.concatenate([field[name] for field in fields]) for name in fields[0]}
-        return np.concatenate(fields)
 
-    return type(parts[0])(*map(join, zip(*map(astuple, parts), strict=True)))
+def join_columns(parts: Sequence[Columns]) -> Columns:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def drain(parts: list[Chunks], on_release: Callable[[], None]) -> Chunks:
@@ -135,3 +180,12 @@ def _copy_rows(part: Chunks, joined: Chunks, stop: int) -> int:
         for name, column in theirs.items():
             ours[name][stop - count : stop] = column
     return count
+
+
+def _first_repeat(ids: list[int], start: int, stop: int) -> int:
+    seen = set()
+    for index in range(start, stop):
+        if ids[index] in seen:
+            return index
+        seen.add(ids[index])
+    return stop

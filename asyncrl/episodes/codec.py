@@ -1,6 +1,7 @@
 """The wire format: `Chunks` as MessagePack. The cost is per column, not per episode or step."""
 
-from typing import Self
+from collections.abc import Callable
+from typing import Any, Self
 
 import msgspec
 import numpy as np
@@ -39,13 +40,7 @@ _decode_message = msgspec.msgpack.Decoder(_Message).decode
 
 
 def encode(chunks: Chunks) -> bytes:
-    columns = {
-        field: {name: PackedArray.of(leaf) for name, leaf in value.items()}
-        if isinstance(value, dict)
-        else PackedArray.of(value)
-        for field, value in asdict(chunks).items()
-    }
-    return msgspec.msgpack.encode(_Message(WIRE_VERSION, columns))
+    return msgspec.msgpack.encode(_Message(WIRE_VERSION, _map_arrays(PackedArray.of, asdict(chunks))))
 
 
 def decode(message: bytes) -> Chunks:
@@ -53,15 +48,13 @@ def decode(message: bytes) -> Chunks:
     try:
         version = _decode_header(message).version
         if version == WIRE_VERSION:
-            fields = {
-                field: value.view()
-                if isinstance(value, PackedArray)
-                else {k: v.view() for k, v in value.items()}
-                for field, value in _decode_message(message).columns.items()
-            }
-            return Chunks(**fields)  # type: ignore[arg-type]
+            return Chunks(**_map_arrays(PackedArray.view, _decode_message(message).columns))
     except (msgspec.DecodeError, TypeError, ValueError) as error:
         raise FormatError(f"not a whole asyncrl episode message: {error}") from error
     raise FormatError(
         f"the episodes are in format {version}, and this asyncrl reads {WIRE_VERSION}: upgrade it"
     )
+
+
+def _map_arrays(function: Callable[[Any], Any], fields: dict[str, Any]) -> dict[str, Any]:
+    return {k: _map_arrays(function, v) if isinstance(v, dict) else function(v) for k, v in fields.items()}

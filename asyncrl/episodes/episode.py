@@ -48,7 +48,7 @@ class Episode(Struct, kw_only=True, eq=False):
     metrics: dict[str, float] = {}
     """For callbacks to fill. The mean of each is reported as `custom/<key>`."""
     trajectories: "list[Episode]" = []
-    """In a multi-agent env: one for each life of each agent. The episode itself then has only `rewards`."""
+    """In a multi-agent env: one for each time that an agent joins. The episode then has only `rewards`."""
     agent: str | None = None
     """Whose trajectory this is."""
     policy: str | None = None

@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from asyncrl.episodes import codec
-from asyncrl.episodes.chunks import MASKS, Chunks, Columns, take
+from asyncrl.episodes.chunks import MASKS, Chunks, Columns, join_columns, take
 from asyncrl.episodes.episode import Episode
 from asyncrl.episodes.framing import Format, TornError, read_frame, write_frame
 from asyncrl.episodes.schema import Schema, nest, to_chunks
@@ -47,11 +47,11 @@ class RecordingWriter:
         like: Chunks | None = None,
         env: str | None = None,
     ) -> None:
-        """`like` is a sample of what will be written, whose shapes the file's episodes must have."""
+        """`like` is an example of what will be written, whose shapes the file's episodes must have."""
         self._path = Path(path)
         self._starts: list[int] = []
         """Where each message that this writer has added begins."""
-        with ExitStack() as stack, _naming(path, ". It was left as it is: record to another path"):
+        with ExitStack() as stack, _errors_naming(path, ". It was left as it is: record to another path"):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._file = stack.enter_context(self._path.open("a+b", buffering=0))
             try:
@@ -89,7 +89,8 @@ class RecordingWriter:
         self.close()
 
     def _prepare(self, header: _Header, like: Chunks | None) -> None:
-        file, opening = self._file, io.BytesIO()
+        file = self._file
+        opening = io.BytesIO()
         _FORMAT.write_header(opening, header)
         file.seek(0)
         found = file.read(opening.tell() + 1)
@@ -142,7 +143,7 @@ def read_episodes(
     A path that cannot be read raises `ConfigError`, and a file that is no recording `FormatError`, at once.
     Damage raises `FormatError` when it is reached. So does a torn end, unless `allow_torn`.
     """
-    with _naming(path), Path(path).open("rb") as file:
+    with _errors_naming(path), Path(path).open("rb") as file:
         header = _FORMAT.read_header(file, _Header)
     return (
         replace(
@@ -158,12 +159,11 @@ def read_columns(
     path: str | os.PathLike[str], *, allow_torn: bool = False, part_bytes: int = _PART_BYTES
 ) -> Iterator[Episode]:
     """As `read_episodes`, but with flat columns, and with the action masks as one more observation."""
-    with _naming(path), Path(path).open("rb") as file:
+    with _errors_naming(path), Path(path).open("rb") as file:
         _FORMAT.read_header(file, _Header)
-        parts = map(codec.decode, _messages(file, allow_torn))
-        yield from join_parts(
-            (replace(c, observations=c.observations | {MASKS: c.masks}) for c in parts), part_bytes
-        )
+        messages = map(codec.decode, _messages(file, allow_torn))
+        with_masks = (replace(c, observations=c.observations | {MASKS: c.masks}) for c in messages)
+        yield from _join_parts(with_masks, part_bytes)
 
 
 def _check_alike(held: Chunks, new: Chunks) -> None:
@@ -171,9 +171,9 @@ def _check_alike(held: Chunks, new: Chunks) -> None:
     for name, column in (new.observations | new.actions).items():
         if name in columns and columns[name].shape[1:] != column.shape[1:]:
             raise ConfigError(f"it holds {name} of shape {columns[name].shape[1:]}, not {column.shape[1:]}")
-    choices = held.masks.shape[1], new.masks.shape[1]
-    if all(choices) and choices[0] != choices[1]:
-        raise ConfigError(f"it holds actions with {choices[0]} values, not {choices[1]}")
+    sizes = held.masks.shape[1], new.masks.shape[1]
+    if all(sizes) and sizes[0] != sizes[1]:
+        raise ConfigError(f"it holds actions with {sizes[0]} values, not {sizes[1]}")
 
 
 def _messages(file: BinaryIO, allow_torn: bool = False) -> Iterator[bytes]:
@@ -187,7 +187,7 @@ def _messages(file: BinaryIO, allow_torn: bool = False) -> Iterator[bytes]:
 
 
 @contextmanager
-def _naming(path: str | os.PathLike[str], advice: str = "") -> Iterator[None]:
+def _errors_naming(path: str | os.PathLike[str], advice: str = "") -> Iterator[None]:
     """Say which file an error is about."""
     try:
         yield
@@ -199,7 +199,7 @@ def _naming(path: str | os.PathLike[str], advice: str = "") -> Iterator[None]:
         raise FormatError(f"{path}: {error}{advice}") from None
 
 
-class _Pending:
+class _OpenEpisode:
     """The parts of one episode so far."""
 
     def __init__(self, first: Episode) -> None:
@@ -220,15 +220,15 @@ class _Pending:
     def join(self) -> Episode:
         return replace(
             self.parts[0],
-            observations=_concatenate([part.observations for part in self.parts]),
-            actions=_concatenate([part.actions for part in self.parts]),
+            observations=join_columns([part.observations for part in self.parts]),
+            actions=join_columns([part.actions for part in self.parts]),
             rewards=np.concatenate([part.rewards for part in self.parts]),
         )
 
 
-def join_parts(messages: Iterable[Chunks], part_bytes: int) -> Iterator[Episode]:
+def _join_parts(messages: Iterable[Chunks], part_bytes: int) -> Iterator[Episode]:
     """Episodes of plain columns, each when it ends or outgrows `part_bytes`, and then the open ones."""
-    pending: dict[int, _Pending] = {}
+    pending: dict[int, _OpenEpisode] = {}
     for chunks in messages:
         for part in chunks.episodes(dict, dict):
             held = pending.get(part.id)
@@ -237,7 +237,7 @@ def join_parts(messages: Iterable[Chunks], part_bytes: int) -> Iterator[Episode]
             if len(part) and part.id in pending:
                 pending[part.id].add(part)
             elif len(part):
-                pending[part.id] = _Pending(part)
+                pending[part.id] = _OpenEpisode(part)
             if part.end and part.id in pending:
                 yield replace(pending.pop(part.id).join(), end=part.end)
     for episode_id in list(pending):
@@ -246,16 +246,8 @@ def join_parts(messages: Iterable[Chunks], part_bytes: int) -> Iterator[Episode]
 
 def _copy(part: Episode, observations: Columns) -> Episode:
     """A view would keep its whole message alive, with the steps of every other episode in it."""
-    return replace(
-        part,
-        observations=_concatenate([observations]),
-        actions=_concatenate([part.actions]),
-        rewards=part.rewards.copy(),
-    )
-
-
-def _concatenate(parts: list[Columns]) -> Columns:
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    observations, actions = join_columns([observations]), join_columns([part.actions])
+    return replace(part, observations=observations, actions=actions, rewards=part.rewards.copy())
 
 
 def _size(part: Episode) -> int:

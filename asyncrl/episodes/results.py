@@ -23,16 +23,16 @@ class EvaluationRank(Struct, frozen=True):
     has_crashed: bool
 
     def matches(self, other: "EvaluationRank") -> bool:
-        """Whether it is at least as good. Against a policy that never crashed, replays do not count."""
+        """Whether it is at least as good. Against a policy that never crashed, retries do not count."""
         if self.has_crashed != other.has_crashed:
             return self.mean_of_first_attempts >= other.mean_of_first_attempts
         return self.mean >= other.mean
 
 
-def mean_metrics(scores: Iterable[EpisodeResult]) -> dict[str, float]:
+def mean_metrics(results: Iterable[EpisodeResult]) -> dict[str, float]:
     """The mean of each metric, over the episodes that gave it."""
     values = defaultdict(list)
-    for score in scores:
-        for key, value in score.metrics.items():
+    for result in results:
+        for key, value in result.metrics.items():
             values[key].append(value)
     return {key: fmean(numbers) for key, numbers in values.items()}

@@ -1,6 +1,6 @@
 """Nested values as named columns, and the shapes and dtypes that stored episodes must keep to.
 
-A nesting is dicts and lists, with column names at the tips. A refusal is a `ValueError` that names a column.
+A nesting is dicts and lists, with column names as leaves. Bad data raises a `ValueError` naming its column.
 """
 
 from collections.abc import Mapping
@@ -48,18 +48,21 @@ def nest(nesting: Any, columns: Mapping[str, Any], table: Any = dict, row: Any =
     return row([nest(part, columns, table, row) for part in nesting])
 
 
-class Form(Struct, frozen=True):
-    """What each row of a column is like."""
+class ColumnSpec(Struct, frozen=True):
+    """The shape and dtype of each row of a column."""
 
     shape: tuple[int, ...]
     dtype: str
 
 
+_REWARD = ColumnSpec((), "float64")
+
+
 class Schema(Struct, frozen=True):
     """What all the episodes in one place have in common."""
 
-    observations: dict[str, Form]
-    actions: dict[str, Form]
+    observations: dict[str, ColumnSpec]
+    actions: dict[str, ColumnSpec]
     observation_nesting: Any
     action_nesting: Any
 
@@ -67,7 +70,7 @@ class Schema(Struct, frozen=True):
     def of(cls, chunks: Chunks, nestings: tuple[Any, Any] | None = None) -> Self:
         """Without `nestings`, the columns stay in plain dicts."""
         observations, actions = (
-            {name: Form(column.shape[1:], column.dtype.str) for name, column in columns.items()}
+            {name: ColumnSpec(column.shape[1:], column.dtype.str) for name, column in columns.items()}
             for columns in (chunks.observations, chunks.actions)
         )
         plain = {name: name for name in observations}, {name: name for name in actions}
@@ -75,18 +78,16 @@ class Schema(Struct, frozen=True):
 
     def conform(self, chunks: Chunks) -> Chunks:
         """The same values in this schema's dtypes."""
-        steps, count = int(chunks.lengths.sum()), len(chunks.lengths)
-        # An empty list of actions has no shape to check.
-        actions = chunks.actions if steps else _no_rows(self.actions)
+        steps = int(chunks.lengths.sum())
+        actions = chunks.actions
+        if not steps:  # an empty list of actions has no shape to check
+            actions = {name: np.zeros((0, *spec.shape), spec.dtype) for name, spec in self.actions.items()}
         return replace(
             chunks,
-            observations=_conform_all(chunks.observations, self.observations, steps + count),
+            observations=_conform_all(chunks.observations, self.observations, steps + len(chunks.lengths)),
             actions=_conform_all(actions, self.actions, steps),
             rewards=_conform("reward", chunks.rewards, _REWARD, steps),
         )
-
-
-_REWARD = Form((), "float64")
 
 
 def to_chunks(episode: Episode) -> tuple[Chunks, tuple[Any, Any]]:
@@ -114,17 +115,13 @@ def to_chunks(episode: Episode) -> tuple[Chunks, tuple[Any, Any]]:
     return chunks, (observation_nesting, action_nesting)
 
 
-def _no_rows(forms: dict[str, Form]) -> Columns:
-    return {name: np.zeros((0, *form.shape), form.dtype) for name, form in forms.items()}
+def _conform_all(columns: Columns, specs: dict[str, ColumnSpec], rows: int) -> Columns:
+    if columns.keys() != specs.keys():
+        raise ValueError(f"expected the columns {list(specs)}, as before, found {list(columns)}")
+    return {name: _conform(name, columns[name], spec, rows) for name, spec in specs.items()}
 
 
-def _conform_all(columns: Columns, forms: dict[str, Form], rows: int) -> Columns:
-    if columns.keys() != forms.keys():
-        raise ValueError(f"expected the columns {list(forms)}, as before, found {list(columns)}")
-    return {name: _conform(name, columns[name], form, rows) for name, form in forms.items()}
-
-
-def _conform(name: str, column: Array, form: Form, rows: int) -> Array:
+def _conform(name: str, column: Array, spec: ColumnSpec, rows: int) -> Array:
     if column.dtype.kind not in "biuf" or column.itemsize > 8:
         raise ValueError(f"{name} must hold real numbers of up to 64 bits, found dtype {column.dtype}")
     if column.shape[:1] != (rows,):
@@ -132,14 +129,14 @@ def _conform(name: str, column: Array, form: Form, rows: int) -> Array:
             f"expected {rows} rows of {name}, found shape {column.shape}: "
             "T rewards go with T actions and T + 1 observations"
         )
-    if column.shape[1:] != form.shape:
-        raise ValueError(f"expected each {name} to have shape {form.shape}, found {column.shape[1:]}")
+    if column.shape[1:] != spec.shape:
+        raise ValueError(f"expected each {name} to have shape {spec.shape}, found {column.shape[1:]}")
     if column.dtype.kind == "f" and not np.isfinite(column).all():
         raise ValueError(f"{name} holds NaN or infinity")
-    if column.dtype == form.dtype:
+    if column.dtype == spec.dtype:
         return column
     with np.errstate(all="ignore"):
-        cast = column.astype(form.dtype)
+        cast = column.astype(spec.dtype)
     if not np.array_equal(cast, column):
         raise ValueError(
             f"{name} is stored as {cast.dtype}, like the first one given, which cannot hold these "

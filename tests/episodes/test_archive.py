@@ -32,13 +32,13 @@ def test_saves_follow_one_another():
 
 def test_priorities_and_keys_survive_another_exponent():
     before, after = holding(30, priority_exponent=0.5), EpisodesBuffer(20, seed=0, priority_exponent=1)
-    drawn = before.sample(300)
-    before.update_priorities(drawn.keys, drawn.observations)
+    sampled = before.sample(300)
+    before.update_priorities(sampled.keys, sampled.observations)
     after.load(io.BytesIO(saved(before)))
     after.add(counting(30, 31, id=1, start=29))
     batch = after.sample(300)
     assert batch.weights == pytest.approx(20 / batch.observations.clip(max=29))
-    assert set(batch.keys - batch.observations) == set(drawn.keys - drawn.observations)
+    assert set(batch.keys - batch.observations) == set(sampled.keys - sampled.observations)
 
 
 def test_any_cut_or_changed_byte_is_refused_and_the_buffer_stays_usable():
@@ -63,11 +63,8 @@ def test_foreign_and_newer_files_and_full_buffers_are_named():
 
 
 def test_only_the_filled_part_is_written_and_no_second_copy_is_made(tmp_path):
-    buffer, loaded, observations = (
-        EpisodesBuffer(1000),
-        EpisodesBuffer(1000),
-        np.ones((501, 80_000), np.uint8),
-    )
+    buffer, loaded = EpisodesBuffer(1000), EpisodesBuffer(1000)
+    observations = np.ones((501, 80_000), np.uint8)
     buffer.add(Episode(id=0, observations=observations, actions=np.zeros(500), rewards=np.zeros(500)))
     with (tmp_path / "buffer").open("w+b") as file:
         tracemalloc.start()

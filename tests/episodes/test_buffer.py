@@ -17,7 +17,7 @@ from tests.conftest import python
 from tests.episodes.parts import as_chunks, counting, interleaved_parts, part
 
 
-def drawable(buffer):
+def sampled_steps(buffer):
     return sorted(set(buffer.sample(2000).observations.tolist()))
 
 
@@ -29,9 +29,9 @@ def worked_example(**options):
 
 def test_the_oldest_observations_make_room():
     buffer = worked_example()
-    assert (len(buffer), drawable(buffer)) == (9, [1, 2, 3, 4, 5, 7, 8, 9, 10])
+    assert (len(buffer), sampled_steps(buffer)) == (9, [1, 2, 3, 4, 5, 7, 8, 9, 10])
     buffer.add(counting(11, 13, id=7, start=4))
-    assert (len(buffer), drawable(buffer)) == (9, [3, 4, 5, 7, 8, 9, 10, 11, 12])
+    assert (len(buffer), sampled_steps(buffer)) == (9, [3, 4, 5, 7, 8, 9, 10, 11, 12])
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ class Model:
     """The buffer, done slowly. It relies on each observation being unique, and one more than the last."""
 
     def __init__(self, capacity):
-        self.room, self.held, self.steps, self.ends = capacity + 1, [], set(), {}
+        self.max_rows, self.held, self.steps, self.ends = capacity + 1, [], set(), {}
 
     def add(self, episode):
         first, *rest = episode.observations.tolist()
@@ -64,10 +64,10 @@ class Model:
         self.held += rest
         self.steps |= set(episode.actions.tolist())
         self.ends[first + len(rest)] = episode.end
-        self.keep(self.room)
+        self.keep(self.max_rows)
 
-    def keep(self, room):
-        self.held = self.held[-room:]
+    def keep(self, max_rows):
+        self.held = self.held[-max_rows:]
         self.steps &= set(self.held)
 
     def run(self, first, most):
@@ -90,9 +90,8 @@ class Model:
         episodes = {episode.id: episode for episode in buffer.sample_episodes(15 * len(whole))}
         assert episodes.keys() == whole.keys()
         for key, run in whole.items():
-            np.testing.assert_equal(
-                asdict(episodes[key]), asdict(part(key, 0, len(run) - 1, self.ends[run[-1]]))
-            )
+            expected = part(key, 0, len(run) - 1, self.ends[run[-1]])
+            np.testing.assert_equal(asdict(episodes[key]), asdict(expected))
 
     def check_transitions(self, batch):
         expected = set()
@@ -132,9 +131,9 @@ def test_a_loaded_buffer_goes_on_with_the_newest_steps(parts, capacity, saved_ex
         saved.add(episode)
         model.add(episode)
     saved.save(file)
-    buffer, model.room = EpisodesBuffer(capacity, seed=0, priority_exponent=exponent), capacity + 1
+    buffer, model.max_rows = EpisodesBuffer(capacity, seed=0, priority_exponent=exponent), capacity + 1
     buffer.load(io.BytesIO(file.getvalue()))
-    model.keep(model.room)
+    model.keep(model.max_rows)
     model.check(buffer)
     for episode in parts[half:]:
         buffer.add(episode)
@@ -185,7 +184,7 @@ def test_a_reused_id_does_not_join_two_episodes():
     assert set(pairs) == {(1, 3), (2, 3), (7, 9), (8, 9)}
 
 
-def test_draws_are_uniform_when_most_rows_hold_no_step():
+def test_samples_are_uniform_when_most_rows_hold_no_step():
     buffer = EpisodesBuffer(99, seed=0)
     buffer.add([part(index, 0, 1) for index in range(49)])
     buffer.add(part(99, 0, 1))
@@ -198,7 +197,7 @@ def test_draws_are_uniform_when_most_rows_hold_no_step():
 
 def test_episodes_that_never_end_leave_nothing_behind():
     buffer = EpisodesBuffer(50, priority_exponent=1)
-    messages = [as_chunks([part(20 * round + index, 0, 1) for index in range(20)]) for round in range(100)]
+    messages = [as_chunks([part(20 * tick + index, 0, 1) for index in range(20)]) for tick in range(100)]
     buffer.add_chunks(messages.pop())
     tracemalloc.start()
     for message in messages:
@@ -269,10 +268,10 @@ def test_an_update_for_an_evicted_step_misses_whatever_took_its_place():
 
 
 @pytest.mark.parametrize("priority", [0, 1e308])
-def test_extreme_priorities_leave_every_step_drawable(priority):
+def test_every_step_can_be_sampled_at_extreme_priorities(priority):
     buffer = worked_example(priority_exponent=1)
     buffer.update_priorities(buffer.sample(500).keys, np.full(500, priority))
-    assert len(drawable(buffer)) == 9
+    assert len(sampled_steps(buffer)) == 9
 
 
 def test_a_buffer_too_big_for_memory_is_refused_in_one_line():
@@ -297,11 +296,8 @@ def test_a_buffer_too_big_for_memory_is_refused_in_one_line():
 def test_the_limit_of_any_enclosing_cgroup_counts(tmp_path, membership, folder, names):
     group = tmp_path / "sys/fs/cgroup" / folder
     files = {group / names[0]: "1000", group / names[1]: "700", group / "memory.stat": f"{names[2]} 50"}
-    for path, text in {
-        tmp_path / "proc/self/cgroup": membership,
-        group / "b" / names[0]: "max",
-        **files,
-    }.items():
+    files |= {tmp_path / "proc/self/cgroup": membership, group / "b" / names[0]: "max"}
+    for path, text in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text + "\n")
     assert free_bytes(tmp_path) == 350

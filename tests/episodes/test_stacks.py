@@ -13,6 +13,8 @@ from asyncrl.episodes.buffer.stores import Allocator, find_stack_axes
 from asyncrl.episodes.schema import Schema
 from tests.episodes.parts import as_chunks, interleaved_parts, part
 
+AXES = [1, -1]
+PADDINGS = ["zeros", "repeats"]
 FRAMES = np.random.default_rng(0).integers(256, size=(997, 32, 32), dtype=np.uint8)
 
 
@@ -26,7 +28,7 @@ def stacks(values, axis=1, padding="zeros", sliding=True):
     return np.moveaxis(frames, 1, axis)
 
 
-def filmed(episode, **style):
+def stacked(episode, **style):
     return replace(episode, observations=stacks(episode.observations, **style))
 
 
@@ -38,16 +40,11 @@ def reloaded(buffer, capacity):
 
 
 @settings(max_examples=30)
-@given(
-    interleaved_parts(),
-    st.sampled_from([1, 7, 150]),
-    st.sampled_from([1, -1]),
-    st.sampled_from(["zeros", "repeats"]),
-)
+@given(interleaved_parts(), st.sampled_from([1, 7, 150]), st.sampled_from(AXES), st.sampled_from(PADDINGS))
 def test_stacks_come_back_exactly(parts, capacity, axis, padding):
     buffer, plain = EpisodesBuffer(capacity, seed=0), EpisodesBuffer(capacity)
     for index, episode in enumerate([part(99, 0, 2), *parts]):
-        buffer.add(filmed(episode, axis=axis, padding=padding))
+        buffer.add(stacked(episode, axis=axis, padding=padding))
         plain.add(episode)
         if index == 4:
             buffer, _ = reloaded(buffer, capacity)
@@ -59,21 +56,20 @@ def test_stacks_come_back_exactly(parts, capacity, axis, padding):
             assert batch.observations.flags.c_contiguous
 
 
-@pytest.mark.parametrize("axis", [1, -1])
-@pytest.mark.parametrize("padding", ["zeros", "repeats"])
+@pytest.mark.parametrize("axis", AXES)
+@pytest.mark.parametrize("padding", PADDINGS)
 def test_many_envs_with_short_episodes_fill_the_whole_capacity(axis, padding):
     buffer, plain = EpisodesBuffer(1500), EpisodesBuffer(1500)
-    for turn in range(8):
-        parts = [part(turn // 2 * 50 + env, turn % 2 * 4, 4) for env in range(50)]
-        buffer.add_chunks(as_chunks([filmed(each, axis=axis, padding=padding) for each in parts]))
+    for tick in range(8):
+        parts = [part(tick // 2 * 50 + env, tick % 2 * 4, 4) for env in range(50)]
+        buffer.add_chunks(as_chunks([stacked(each, axis=axis, padding=padding) for each in parts]))
         plain.add_chunks(as_chunks(parts))
     loaded, saved_bytes = reloaded(buffer, 1500)
     assert len(buffer) == len(loaded) == len(plain)
     assert saved_bytes < buffer.nbytes < 1.5 * 1500 * FRAMES[0].nbytes
     batch = loaded.sample_sequences(10, 3)
-    assert np.array_equal(
-        batch.observations["observation"][:, 0], stacks(batch.actions["action"][:, 0], axis, padding)
-    )
+    expected = stacks(batch.actions["action"][:, 0], axis, padding)
+    assert np.array_equal(batch.observations["observation"][:, 0], expected)
 
 
 @pytest.mark.parametrize("shape", [(4, 84, 84), (84, 84, 4)])
@@ -87,10 +83,10 @@ def test_a_million_atari_steps_fit_in_8_gb(shape):
 
 def test_data_that_stops_being_stacked_stays_exact_within_the_stated_size():
     buffer = EpisodesBuffer(600, seed=0)
-    buffer.add(filmed(part(0, 0, 5)))
+    buffer.add(stacked(part(0, 0, 5)))
     stated = buffer.nbytes
     for start in range(0, 900, 100):
-        buffer.add(filmed(part(1, start, 100), sliding=False))
+        buffer.add(stacked(part(1, start, 100), sliding=False))
     assert buffer.nbytes == stated
     for each in (buffer, reloaded(buffer, 600)[0], reloaded(buffer, 150)[0]):
         batch = each.sample(300)

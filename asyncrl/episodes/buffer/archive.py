@@ -29,13 +29,13 @@ def save_ring(file: BinaryIO, ring: Ring | None) -> None:
         return
     highest = ring.priorities.highest if ring.priorities else None
     _FORMAT.write_header(file, _Header(ring.layout, ring.oldest, ring.head, dict(ring.tails), highest))
-    slots = np.arange(ring.oldest, ring.head) % ring.size
+    indices = np.arange(ring.oldest, ring.head) % ring.size
     for column in _columns(ring):
-        write_rows(file, column, slots)
+        write_rows(file, column, indices)
     for store in ring.observations.values():
-        store.save(file, slots)
+        store.save(file, indices)
     if ring.priorities:
-        write_rows(file, ring.priorities.values, slots)
+        write_rows(file, ring.priorities.values, indices)
 
 
 def load_ring(file: BinaryIO, capacity: int, priority_exponent: float) -> Ring | None:
@@ -44,20 +44,20 @@ def load_ring(file: BinaryIO, capacity: int, priority_exponent: float) -> Ring |
     if header.layout is None:
         return None
     ring = build_ring(capacity, header.layout, priority_exponent)
-    ring.oldest, ring.head = max(header.oldest, header.head - ring.room), header.head
+    ring.oldest, ring.head = max(header.oldest, header.head - ring.max_rows), header.head
     keys = np.arange(header.oldest, header.head)
-    places = np.where(keys >= ring.oldest, keys % ring.size, SKIP)
+    targets = np.where(keys >= ring.oldest, keys % ring.size, SKIP)
     for column in _columns(ring):
-        read_rows(file, column, places)
-    without_room = max([store.load(file, places) for store in ring.observations.values()], default=0)
+        read_rows(file, column, targets)
+    without_room = max([store.load(file, targets) for store in ring.observations.values()], default=0)
     priorities = np.ones(ring.size, np.float32)
     if header.highest_priority is not None:
-        read_rows(file, priorities, places)
+        read_rows(file, priorities, targets)
 
-    slots = places[places != SKIP]
-    steps = slots[ring.links[slots] > 0]
+    indices = targets[targets != SKIP]
+    steps = indices[ring.links[indices] > 0]
     ring.steps.add(steps)
-    ring.whole_episodes.add(slots[ring.begins_whole[slots]])
+    ring.whole_episodes.add(indices[ring.begins_whole[indices]])
     ring.tails.update(header.tails)
     if ring.priorities:
         ring.priorities.set(steps, priorities[steps])

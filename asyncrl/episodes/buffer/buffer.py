@@ -20,7 +20,7 @@ _TERMINATED = End.TERMINATED.code
 
 
 class Transitions(Struct, frozen=True, eq=False):
-    """A row for each draw. Its target is `rewards + discounts * value(next_observations)`."""
+    """A row for each sampled step. Its target is `rewards + discounts * value(next_observations)`."""
 
     observations: Any
     actions: Any
@@ -32,7 +32,7 @@ class Transitions(Struct, frozen=True, eq=False):
     steps: Array
     """`n_step`, or fewer where the episode has no more."""
     weights: Array
-    """Importance weights, scaled so that the draw's largest is 1."""
+    """Importance weights, scaled so that the batch's largest is 1."""
     keys: Array
     """For `update_priorities`."""
 
@@ -55,75 +55,10 @@ class Sequences(Struct, frozen=True, eq=False):
     """Of the first steps."""
 
 
-def gather_transitions(ring: Ring, slots: Array, weights: Array, n_step: int, gamma: float) -> Transitions:
-    path = _follow(ring, slots, n_step)
-    rewards, steps = ring.rewards.take(slots), (path[1:] != path[:-1]).sum(0)
-    for index in range(1, n_step):  # a path that waits on its newest row finds no reward there
-        rewards += gamma**index * ring.rewards.take(path[index])
-    return Transitions(
-        observations=_observations(ring, slots),
-        actions=_actions(ring, slots),
-        rewards=rewards,
-        next_observations=_observations(ring, path[-1]),
-        discounts=(gamma ** np.arange(n_step + 1.0)).take(steps) * (ring.ends.take(path[-1]) != _TERMINATED),
-        steps=steps,
-        weights=weights,
-        keys=ring.keys(slots),
-    )
-
-
-def gather_sequences(ring: Ring, slots: Array, weights: Array, length: int) -> Sequences:
-    path = np.ascontiguousarray(_follow(ring, slots, length).T)
-    mask = path[:, 1:] != path[:, :-1]
-    last_steps = path[np.arange(len(slots)), mask.sum(1) - 1]
-    return Sequences(
-        observations=_observations(ring, path),
-        actions=_actions(ring, np.where(mask, path[:, :-1], last_steps[:, None])),
-        rewards=ring.rewards.take(path[:, :-1]),
-        mask=mask,
-        terminated=ring.ends.take(path[:, -1]) == _TERMINATED,
-        weights=weights,
-        keys=ring.keys(slots),
-    )
-
-
-def gather_episode(ring: Ring, first: int) -> Episode:
-    path, links = [first], ring.links.data
-    while link := links[path[-1]]:
-        path.append((path[-1] + link) % ring.size)
-    slots = np.array(path)
-    return Episode(
-        id=int(ring.episode_ids[first]),
-        observations=_observations(ring, slots),
-        actions=_actions(ring, slots[:-1]),
-        rewards=ring.rewards[slots[:-1]],
-        end=END_BY_CODE[ring.ends[path[-1]]],
-        env_index=int(ring.env_indices[first]),
-    )
-
-
-def _follow(ring: Ring, slots: Array, steps: int) -> Array:
-    """(steps + 1, B): the slots that follow these. A path stays on its episode's newest row once there."""
-    path = np.empty((steps + 1, len(slots)), np.intp)
-    path[0] = slots
-    for index in range(steps):
-        np.remainder(path[index] + ring.links.take(path[index]), ring.size, out=path[index + 1])
-    return path
-
-
-def _observations(ring: Ring, slots: Array) -> Any:
-    columns = {name: store.read(slots) for name, store in ring.observations.items()}
-    return nest(ring.layout.schema.observation_nesting, columns)
-
-
-def _actions(ring: Ring, slots: Array) -> Any:
-    return nest(ring.layout.schema.action_nesting, take(ring.actions, slots))
-
-
 class EpisodesBuffer:
     """The newest `capacity + 1` observations of any number of episodes, and the steps between them.
 
-    With a `priority_exponent` above 0, steps are drawn in proportion to their priorities to that power.
+    With a `priority_exponent` above 0, steps are sampled in proportion to their priorities to that power.
     The first steps added fix the shapes, dtypes and nesting. Use it from one thread at a time.
     """
 
@@ -141,7 +76,7 @@ class EpisodesBuffer:
         self._ring: Ring | None = None
 
     def __len__(self) -> int:
-        """The number of steps that can be drawn."""
+        """The number of steps that can be sampled."""
         return len(self._ring.steps) if self._ring else 0
 
     @property
@@ -167,26 +102,26 @@ class EpisodesBuffer:
     def sample(
         self, size: int, *, n_step: int = 1, gamma: float = 0.99, importance_exponent: float = 1.0
     ) -> Transitions:
-        """Draw steps independently, and look up to `n_step` steps ahead from each within its episode."""
+        """Sample steps independently, and look up to `n_step` steps ahead from each within its episode."""
         _check_counts(n_step=n_step)
         _check_fractions(gamma=gamma)
-        return gather_transitions(*self._draw(size, importance_exponent), n_step, gamma)
+        return _gather_transitions(*self._sample_indices(size, importance_exponent), n_step, gamma)
 
     def sample_sequences(self, size: int, length: int, *, importance_exponent: float = 1.0) -> Sequences:
-        """Draw steps as `sample` does, and return `length` consecutive steps from each, padded if need be."""
+        """Pick steps as `sample` does, and return `length` consecutive steps from each, padded if need be."""
         _check_counts(length=length)
-        return gather_sequences(*self._draw(size, importance_exponent), length)
+        return _gather_sequences(*self._sample_indices(size, importance_exponent), length)
 
     def sample_episodes(self, count: int) -> list[Episode]:
-        """Draw uniformly, with replacement, from the episodes that are held from reset to end."""
+        """Sample uniformly, with replacement, from the episodes that are held from reset to end."""
         _check_counts(count=count)
         if not self._ring or not self._ring.whole_episodes:
             raise ValueError("the buffer holds no episode from its reset to its end")
-        firsts = self._ring.whole_episodes.draw(count, self._random)
-        return [gather_episode(self._ring, first) for first in firsts.tolist()]
+        firsts = self._ring.whole_episodes.sample(count, self._random)
+        return [_gather_episode(self._ring, first) for first in firsts.tolist()]
 
     def update_priorities(self, keys: ArrayLike, priorities: ArrayLike) -> None:
-        """Give drawn steps new priorities, such as their TD errors, whose signs are dropped.
+        """Give sampled steps new priorities, such as their TD errors, whose signs are dropped.
 
         Evicted steps and priorities that are not finite are ignored, as is everything by a uniform buffer.
         """
@@ -194,9 +129,9 @@ class EpisodesBuffer:
         if len(keys) != len(priorities):
             raise ValueError(f"expected a priority for each of {len(keys)} keys, found {len(priorities)}")
         if (ring := self._ring) and ring.priorities:
-            slots = keys % ring.size
-            applies = (ring.keys(slots) == keys) & (ring.links[slots] > 0) & np.isfinite(priorities)
-            ring.priorities.set(slots[applies], priorities[applies])
+            indices = keys % ring.size
+            applies = (ring.keys(indices) == keys) & (ring.links[indices] > 0) & np.isfinite(priorities)
+            ring.priorities.set(indices[applies], priorities[applies])
 
     def save(self, file: BinaryIO) -> None:
         """Stream what is held, with its priorities and open episodes, to a binary file."""
@@ -223,17 +158,83 @@ class EpisodesBuffer:
         for chunks in checked:
             self._ring.add(chunks)
 
-    def _draw(self, size: int, importance_exponent: float) -> tuple[Ring, Array, Array]:
-        """The ring, slots that hold steps, and their importance weights."""
+    def _sample_indices(self, size: int, importance_exponent: float) -> tuple[Ring, Array, Array]:
+        """The ring, indices that hold steps, and their importance weights."""
         _check_counts(size=size)
         _check_fractions(importance_exponent=importance_exponent)
         ring = self._ring
         if not ring or not ring.steps:
             raise ValueError("the buffer holds no steps: add an episode first")
         if not ring.priorities:
-            return ring, ring.steps.draw(size, self._random), np.ones(size)
-        slots, masses = ring.priorities.draw(size, self._random)
-        return ring, slots, (masses.min() / masses) ** importance_exponent
+            return ring, ring.steps.sample(size, self._random), np.ones(size)
+        indices, masses = ring.priorities.sample(size, self._random)
+        return ring, indices, (masses.min() / masses) ** importance_exponent
+
+
+def _gather_transitions(ring: Ring, indices: Array, weights: Array, n_step: int, gamma: float) -> Transitions:
+    path = _follow(ring, indices, n_step)
+    steps = (path[1:] != path[:-1]).sum(0)
+    rewards = ring.rewards.take(indices)
+    for k in range(1, n_step):  # a path that waits on its newest row finds no reward there
+        rewards += gamma**k * ring.rewards.take(path[k])
+    return Transitions(
+        observations=_observations(ring, indices),
+        actions=_actions(ring, indices),
+        rewards=rewards,
+        next_observations=_observations(ring, path[-1]),
+        discounts=(gamma ** np.arange(n_step + 1.0)).take(steps) * (ring.ends.take(path[-1]) != _TERMINATED),
+        steps=steps,
+        weights=weights,
+        keys=ring.keys(indices),
+    )
+
+
+def _gather_sequences(ring: Ring, indices: Array, weights: Array, length: int) -> Sequences:
+    path = np.ascontiguousarray(_follow(ring, indices, length).T)
+    mask = path[:, 1:] != path[:, :-1]
+    last_steps = path[np.arange(len(indices)), mask.sum(1) - 1]
+    return Sequences(
+        observations=_observations(ring, path),
+        actions=_actions(ring, np.where(mask, path[:, :-1], last_steps[:, None])),
+        rewards=ring.rewards.take(path[:, :-1]),
+        mask=mask,
+        terminated=ring.ends.take(path[:, -1]) == _TERMINATED,
+        weights=weights,
+        keys=ring.keys(indices),
+    )
+
+
+def _gather_episode(ring: Ring, first: int) -> Episode:
+    path, links = [first], ring.links.data
+    while link := links[path[-1]]:
+        path.append((path[-1] + link) % ring.size)
+    indices = np.array(path)
+    return Episode(
+        id=int(ring.episode_ids[first]),
+        observations=_observations(ring, indices),
+        actions=_actions(ring, indices[:-1]),
+        rewards=ring.rewards[indices[:-1]],
+        end=END_BY_CODE[ring.ends[path[-1]]],
+        env_index=int(ring.env_indices[first]),
+    )
+
+
+def _follow(ring: Ring, indices: Array, steps: int) -> Array:
+    """(steps + 1, B): the indices that follow these. A path stays on its episode's newest row once there."""
+    path = np.empty((steps + 1, len(indices)), np.intp)
+    path[0] = indices
+    for k in range(steps):
+        np.remainder(path[k] + ring.links.take(path[k]), ring.size, out=path[k + 1])
+    return path
+
+
+def _observations(ring: Ring, indices: Array) -> Any:
+    columns = {name: store.read(indices) for name, store in ring.observations.items()}
+    return nest(ring.layout.schema.observation_nesting, columns)
+
+
+def _actions(ring: Ring, indices: Array) -> Any:
+    return nest(ring.layout.schema.action_nesting, take(ring.actions, indices))
 
 
 def _check_counts(**values: object) -> None:

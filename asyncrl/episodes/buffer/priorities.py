@@ -1,13 +1,13 @@
-"""Drawing slots in proportion to their priorities."""
+"""Sampling indices in proportion to their priorities."""
 
 import numpy as np
 
 from asyncrl.episodes.buffer.stores import Allocator
 from asyncrl.episodes.chunks import Array
 
-# Within these, every step can be drawn, and no sum overflows.
+# Within these, every step can be sampled, and no sum overflows.
 _LOWEST, _HIGHEST = 1e-8, 1e30
-_MOST_PENDING = 16
+_MAX_PENDING = 16
 
 
 class Priorities:
@@ -16,46 +16,47 @@ class Priorities:
     def __init__(self, size: int, exponent: float, zeros: Allocator) -> None:
         self.values = zeros(np.float32, size)
         self.highest = 1.0
-        """The highest so far. New steps get it, so that each is likely to be drawn soon."""
+        """The highest so far. New steps get it, so that each is likely to be sampled soon."""
         self._exponent = exponent
         self._depth = (size - 1).bit_length()
         self._first_leaf = 1 << self._depth
         self._sums = zeros(np.float64, 2 * self._first_leaf)
         self._pending: list[Array] = []
 
-    def add(self, slots: Array) -> None:
-        self.set(slots, np.array(self.highest))
+    def add(self, indices: Array) -> None:
+        self.set(indices, np.array(self.highest))
 
-    def set(self, slots: Array, priorities: Array) -> None:
+    def set(self, indices: Array, priorities: Array) -> None:
         priorities = np.abs(priorities, dtype=float).clip(_LOWEST, _HIGHEST)
-        self.values[slots] = priorities
+        self.values[indices] = priorities
         self.highest = float(priorities.max(initial=self.highest))
-        self._set_leaves(slots, self.values[slots].astype(float) ** self._exponent)
+        self._set_leaves(indices, self.values[indices].astype(float) ** self._exponent)
 
-    def remove(self, slots: Array) -> None:
-        self._set_leaves(slots, 0.0)
+    def remove(self, indices: Array) -> None:
+        self._set_leaves(indices, 0.0)
 
-    def draw(self, count: int, random: np.random.Generator) -> tuple[Array, Array]:
-        """Independent draws, and numbers proportional to the chance of each."""
+    def sample(self, count: int, random: np.random.Generator) -> tuple[Array, Array]:
+        """Independent samples, and numbers proportional to the chance of each."""
         self._update_sums()
-        targets, nodes = random.random(count) * self._sums[1], np.ones(count, np.intp)
+        targets = random.random(count) * self._sums[1]
+        nodes = np.ones(count, np.intp)
         for _ in range(self._depth):
             nodes <<= 1
             left = self._sums.take(nodes)
             go_right = targets >= left
             targets -= left * go_right
             nodes += go_right
-        slots, masses = nodes - self._first_leaf, self._sums.take(nodes)
+        indices, masses = nodes - self._first_leaf, self._sums.take(nodes)
         if len(missed := np.flatnonzero(masses == 0)):  # rounding can lead to an empty leaf
-            slots[missed], masses[missed] = self.draw(len(missed), random)
-        return slots, masses
+            indices[missed], masses[missed] = self.sample(len(missed), random)
+        return indices, masses
 
-    def _set_leaves(self, slots: Array, masses: Array | float) -> None:
-        leaves = slots + self._first_leaf
+    def _set_leaves(self, indices: Array, masses: Array | float) -> None:
+        leaves = indices + self._first_leaf
         self._sums[leaves] = masses
-        # A climb costs much the same for few leaves as for many, so several changes share one.
+        # Updating the sums costs much the same for few leaves as for many, so it is put off.
         self._pending.append(leaves)
-        if len(self._pending) >= _MOST_PENDING:
+        if len(self._pending) >= _MAX_PENDING:
             self._update_sums()
 
     def _update_sums(self) -> None:
@@ -64,11 +65,10 @@ class Priorities:
         nodes, sums = np.concatenate(self._pending), self._sums
         self._pending.clear()
         for level in reversed(range(self._depth)):
-            width = 1 << level
-            if width <= len(nodes):
-                sums[width : 2 * width] = (
-                    sums[2 * width : 4 * width : 2] + sums[2 * width + 1 : 4 * width : 2]
-                )
+            first = 1 << level
+            if first <= len(nodes):
+                children = sums[2 * first : 4 * first]
+                sums[first : 2 * first] = children[::2] + children[1::2]
             else:
                 nodes >>= 1
                 sums[nodes] = sums.take(2 * nodes) + sums.take(2 * nodes + 1)

@@ -2,15 +2,13 @@
 
 from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Iterator
 
 import numpy as np
 from msgspec import Struct
-from msgspec.structs import replace
 
 from asyncrl.episodes.buffer.priorities import Priorities
-from asyncrl.episodes.buffer.stores import Allocator, PlainStore, StackStore, Store, same_rows
-from asyncrl.episodes.chunks import Array, Chunks, take
+from asyncrl.episodes.buffer.stores import Allocator, PlainStore, StackStore, same_rows
+from asyncrl.episodes.chunks import Array, Chunks
 from asyncrl.episodes.episode import OPEN
 from asyncrl.episodes.schema import Schema
 from asyncrl.errors import ConfigError
@@ -30,25 +28,24 @@ class Layout(Struct, frozen=True):
 class Ring:
     """A row is an observation, with the step taken from it once that is known.
 
-    Rows are counted from 0 for ever. That number is a row's key, and `key % size` is its slot. Links only
+    Rows are counted from 0 for ever. That number is a row's key, and `key % size` is its index. Links only
     point to newer rows and the oldest rows go first, so no link ever dangles.
     """
 
     def __init__(self, capacity: int, layout: Layout, priority_exponent: float, zeros: Allocator) -> None:
-        self.layout, self.room = layout, capacity + 1
-        # With spare slots for one piece, writing can come before evicting, and never lands on a held row.
-        self._piece_rows = min(max(self.room // 32, 32), 2048)
-        self.size = size = self.room + self._piece_rows
+        self.layout = layout
+        self.max_rows = capacity + 1
+        # With spare rows for one piece, writing can come before evicting, and never lands on a held row.
+        self._piece_rows = min(max(self.max_rows // 32, 32), 2048)
+        self.size = size = self.max_rows + self._piece_rows
         self.oldest = self.head = 0
-        self.observations: dict[str, Store] = {
-            name: StackStore(form, layout.stack_axes[name], self.room, self._piece_rows, zeros)
+        self.observations: dict[str, PlainStore | StackStore] = {
+            name: StackStore(spec, layout.stack_axes[name], self.max_rows, self._piece_rows, zeros)
             if name in layout.stack_axes
-            else PlainStore(zeros(form.dtype, size, *form.shape))
-            for name, form in layout.schema.observations.items()
+            else PlainStore(zeros(spec.dtype, size, *spec.shape))
+            for name, spec in layout.schema.observations.items()
         }
-        self.actions = {
-            name: zeros(form.dtype, size, *form.shape) for name, form in layout.schema.actions.items()
-        }
+        self.actions = {name: zeros(c.dtype, size, *c.shape) for name, c in layout.schema.actions.items()}
         self.rewards = zeros(np.float64, size)
         self.links = zeros(np.int32, size)
         """A link says how many rows ahead the outcome of the step is. It is 0 where there is no step."""
@@ -58,7 +55,7 @@ class Ring:
         """Marks the first row of each episode held from reset to end. Only those have the next two."""
         self.episode_ids, self.env_indices = zeros(np.int64, size), zeros(np.int32, size)
 
-        self.steps, self.whole_episodes = SlotSet(size, zeros), SlotSet(size, zeros)
+        self.steps, self.whole_episodes = IndexSet(size, zeros), IndexSet(size, zeros)
         self.priorities = Priorities(size, priority_exponent, zeros) if priority_exponent else None
         self.tails: OrderedDict[int, Tail] = OrderedDict()
         """By episode id, with the one that was written longest ago first."""
@@ -66,9 +63,9 @@ class Ring:
 
     def add(self, chunks: Chunks) -> None:
         """The chunks must conform to the schema."""
-        for piece in pieces(chunks, self._piece_rows):
+        for piece in chunks.split(self._piece_rows):
             self._write(piece)
-            self.evict(self.head - self.oldest - self.room)
+            self.evict(self.head - self.oldest - self.max_rows)
             for store in self.observations.values():
                 while excess := store.excess():
                     self.evict(excess)
@@ -76,23 +73,23 @@ class Ring:
     def evict(self, count: int) -> None:
         if count <= 0:
             return
-        slots = np.arange(self.oldest, self.oldest + count) % self.size
+        indices = np.arange(self.oldest, self.oldest + count) % self.size
         self.oldest += count
-        steps = slots[self.links[slots] > 0]
+        steps = indices[self.links[indices] > 0]
         self.steps.remove(steps)
-        self.whole_episodes.remove(slots[self.begins_whole[slots]])
+        self.whole_episodes.remove(indices[self.begins_whole[indices]])
         if self.priorities:
             self.priorities.remove(steps)
         for store in self.observations.values():
-            store.release(slots)
+            store.release(indices)
         for column in (self.links, self.rewards, self.ends, self.begins_whole):
-            column[slots] = 0
+            column[indices] = 0
         while self.tails and next(iter(self.tails.values()))[1] < self.oldest:
             self.tails.popitem(last=False)
 
-    def keys(self, slots: Array) -> Array:
-        laps, oldest_slot = divmod(self.oldest, self.size)
-        return slots + self.size * (laps + (slots < oldest_slot))
+    def keys(self, indices: Array) -> Array:
+        wraps, oldest_index = divmod(self.oldest, self.size)
+        return indices + self.size * (wraps + (indices < oldest_index))
 
     def _write(self, chunks: Chunks) -> None:
         lasts = (chunks.lengths + 1).cumsum() - 1
@@ -104,14 +101,15 @@ class Ring:
         is_new[firsts] = is_kept & ~joins
         keys = is_new.cumsum() + (self.head - 1)
         keys[firsts[joins]] = tail_keys[joins]
-        slots = keys % self.size
+        indices = keys % self.size
         self.head += int(np.count_nonzero(is_new))
         for name, store in self.observations.items():
-            store.write(slots, chunks.observations[name], is_new, firsts)
+            store.write(indices, chunks.observations[name], is_new, firsts)
 
         rows = chunks.step_rows
-        steps = slots[rows]
-        self.links[steps], self.rewards[steps] = keys[rows + 1] - keys[rows], chunks.rewards
+        steps = indices[rows]
+        self.links[steps] = keys[rows + 1] - keys[rows]
+        self.rewards[steps] = chunks.rewards
         for name, column in self.actions.items():
             column[steps] = chunks.actions[name]
         self.steps.add(steps)
@@ -120,13 +118,11 @@ class Ring:
 
         origins = np.where(chunks.starts == 0, keys[firsts], np.where(joins, origins, _NO_KEY))
         goes_on = is_kept & (chunks.ends == OPEN)
-        ids, *tails = (
-            column[goes_on].tolist()
-            for column in (chunks.episode_ids, chunks.starts + chunks.lengths, keys[lasts], origins)
-        )
+        columns = chunks.episode_ids, chunks.starts + chunks.lengths, keys[lasts], origins
+        ids, *tails = (column[goes_on].tolist() for column in columns)
         self.tails.update(zip(ids, zip(*tails, strict=True), strict=True))
         if (has_ended := is_kept & ~goes_on).any():
-            self.ends[slots[lasts[has_ended]]] = chunks.ends[has_ended]
+            self.ends[indices[lasts[has_ended]]] = chunks.ends[has_ended]
             self._mark_whole(chunks, origins, has_ended & (origins >= self.oldest))
 
     def _pop_tails(self, chunks: Chunks, firsts: Array) -> tuple[Array, Array, Array]:
@@ -141,11 +137,11 @@ class Ring:
         return joins, keys, origins
 
     def _mark_whole(self, chunks: Chunks, origins: Array, is_whole: Array) -> None:
-        slots = origins[is_whole] % self.size
-        self.begins_whole[slots] = True
-        self.episode_ids[slots] = chunks.episode_ids[is_whole]
-        self.env_indices[slots] = chunks.env_indices[is_whole]
-        self.whole_episodes.add(slots)
+        indices = origins[is_whole] % self.size
+        self.begins_whole[indices] = True
+        self.episode_ids[indices] = chunks.episode_ids[is_whole]
+        self.env_indices[indices] = chunks.env_indices[is_whole]
+        self.whole_episodes.add(indices)
 
 
 def build_ring(capacity: int, layout: Layout, priority_exponent: float) -> Ring:
@@ -164,73 +160,34 @@ def build_ring(capacity: int, layout: Layout, priority_exponent: float) -> Ring:
     return Ring(capacity, layout, priority_exponent, Allocator())
 
 
-class SlotSet:
-    """Members are packed at the front of an array, so a draw costs the same however few they are."""
+class IndexSet:
+    """Members are packed at the front of an array, so sampling costs the same however few they are."""
 
     def __init__(self, size: int, zeros: Allocator) -> None:
         self._count = 0
         self._members = zeros(np.intp, size)
-        self._places = zeros(np.intp, size)
+        self._positions = zeros(np.intp, size)
 
     def __len__(self) -> int:
         return self._count
 
-    def add(self, slots: Array) -> None:
-        """The slots must be distinct, and not yet members."""
-        start, self._count = self._count, self._count + len(slots)
-        self._members[start : self._count] = slots
-        self._places[slots] = np.arange(start, self._count)
+    def add(self, indices: Array) -> None:
+        """The indices must be distinct, and not yet members."""
+        start = self._count
+        self._count += len(indices)
+        self._members[start : self._count] = indices
+        self._positions[indices] = np.arange(start, self._count)
 
-    def remove(self, slots: Array) -> None:
-        """The slots must be distinct members. The last members move into their places."""
-        if not len(slots):
+    def remove(self, indices: Array) -> None:
+        """The indices must be distinct members. The last members move into their places."""
+        if not len(indices):
             return
-        places = self._places[slots]
-        self._members[places] = -1
-        self._count -= len(slots)
-        last = self._members[self._count : self._count + len(slots)]
-        moved, holes = last[last >= 0], places[places < self._count]
-        self._members[holes], self._places[moved] = moved, holes
+        positions = self._positions[indices]
+        self._members[positions] = -1
+        self._count -= len(indices)
+        last = self._members[self._count : self._count + len(indices)]
+        moved, holes = last[last >= 0], positions[positions < self._count]
+        self._members[holes], self._positions[moved] = moved, holes
 
-    def draw(self, count: int, random: np.random.Generator) -> Array:
+    def sample(self, count: int, random: np.random.Generator) -> Array:
         return self._members.take(random.integers(self._count, size=count))
-
-
-def pieces(chunks: Chunks, most_rows: int) -> Iterator[Chunks]:
-    """Each has at most `most_rows` observations and no episode twice. Only what the ring stores is cut."""
-    ids, rows = chunks.episode_ids.tolist(), chunks.steps + len(chunks.lengths)
-    if 0 < rows <= most_rows and len(set(ids)) == len(ids):
-        yield chunks
-        return
-    stops = (chunks.lengths + 1).cumsum()
-    firsts = stops - chunks.lengths - 1
-    row = 0
-    while row < rows:
-        low = int(stops.searchsorted(row, "right"))
-        high = _first_repeat(ids, low, int(firsts.searchsorted(row + most_rows)))
-        stop = min(row + most_rows, int(stops[high - 1]))
-        is_cut = stop < stops[high - 1]
-        chosen = slice(low, high)
-        begins = firsts[chosen].clip(min=row)
-        steps = slice(row - low, stop - high)
-        yield replace(
-            chunks,
-            episode_ids=chunks.episode_ids[chosen],
-            env_indices=chunks.env_indices[chosen],
-            starts=chunks.starts[chosen] + begins - firsts[chosen],
-            lengths=stops[chosen].clip(max=stop) - begins - 1,
-            ends=np.where(stops[chosen] > stop, OPEN, chunks.ends[chosen]),
-            observations=take(chunks.observations, slice(row, stop)),
-            actions=take(chunks.actions, steps),
-            rewards=chunks.rewards[steps],
-        )
-        row = stop - 1 if is_cut else stop  # both halves of a chunk have the observation at the cut
-
-
-def _first_repeat(ids: list[int], start: int, stop: int) -> int:
-    seen = set()
-    for index in range(start, stop):
-        if ids[index] in seen:
-            return index
-        seen.add(ids[index])
-    return stop
