@@ -60,15 +60,7 @@ class Hooks:
 
     def __init__(self, parts: Iterable[Any] = ()) -> None:
         self._callbacks = [build("callbacks", part, Callbacks) for part in parts]
-        self._methods = {
-            hook: [
-                method
-                for c in self._callbacks
-                if getattr(method := getattr(c, hook), "__func__", None) is not usual
-            ]
-            for hook, usual in vars(Callbacks).items()
-            if hook.startswith("on_")
-        }
+        self._methods = {hook: self._overrides(hook) for hook in vars(Callbacks) if hook.startswith("on_")}
         self.logged_elsewhere: dict[str, float] = {}
         """By the copies of the callbacks in other processes."""
 
@@ -76,7 +68,7 @@ class Hooks:
         return any(self._methods[hook] for hook in hooks)
 
     @property
-    def watch_episodes(self) -> bool:
+    def wants_episodes(self) -> bool:
         return self.wants(*(hook for hook in self._methods if hook.startswith("on_episode_")))
 
     @property
@@ -94,11 +86,11 @@ class Hooks:
                 trace = "".join(format_exception(type(error), error, error.__traceback__.tb_next))  # type: ignore[union-attr]
                 raise TrainingError(f"the callback {hook} failed:\n\n{trace.rstrip()}") from error
 
+    def _overrides(self, hook: str) -> list[Any]:
+        methods = [getattr(callback, hook) for callback in self._callbacks]
+        return [m for m in methods if getattr(m, "__func__", None) is not getattr(Callbacks, hook)]
+
 
 def custom_metrics(values: Mapping[str, Any]) -> dict[str, float]:
-    numbers = {
-        name: value.item() if getattr(value, "size", 0) == 1 else value for name, value in values.items()
-    }
-    return {
-        f"custom/{name}": float(v) for name, v in numbers.items() if isinstance(v, Real) and math.isfinite(v)
-    }
+    scalars = ((name, v.item() if getattr(v, "size", 0) == 1 else v) for name, v in values.items())
+    return {f"custom/{name}": float(v) for name, v in scalars if isinstance(v, Real) and math.isfinite(v)}

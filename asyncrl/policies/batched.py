@@ -1,4 +1,4 @@
-"""A policy at work on arrays, in many episodes at once."""
+"""Running a policy on arrays: in many episodes at once for runners, and in one for `Policy.act`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +9,7 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from asyncrl.compute.tensors import Tensors, to_arrays, to_tensors
+from asyncrl.compute.tensors import Tensors, cache_attributes, send, to_arrays, to_tensors
 from asyncrl.envs.spaces import ChoiceLeaf, Space
 from asyncrl.envs.validation import BadData, ValueCheck, find_mask, flat_mask, leaf_value
 from asyncrl.episodes.chunks import Array, Columns, take
@@ -26,78 +26,94 @@ class PolicyOutput(Struct):
     actions: Columns
     samples: Columns
     outputs: Array
-    """What the samples were drawn from."""
+    """The parameters of the distribution that was sampled."""
 
 
 class BatchedPolicy:
-    """Keeps the policy's memory of each slot's episode. Runners and `Policy.act` both work through this."""
+    """A policy, and the recurrent state of each slot's episode: its network's and its connectors'."""
 
     def __init__(self, policy: "Policy", slots: int) -> None:
         self.policy = policy
-        self.advance: Callable[[Tensors], tuple[Tensor, Tensors]] = partial(policy.network, with_state=True)
-        self._initial = to_arrays(policy.initial_memory())
-        self._memory = {name: value[None].repeat(slots, 0) for name, value in self._initial.items()}
+        self._advance: Callable[[Tensors], tuple[Tensor, Tensors]] = partial(policy.network, with_state=True)
+        self._initial_state = to_arrays(policy.initial_memory())
+        self._states = {name: value[None].repeat(slots, 0) for name, value in self._initial_state.items()}
 
     def grow(self, slots: int) -> None:
-        self._memory = {
-            name: np.resize(rows, (slots, *rows.shape[1:])) for name, rows in self._memory.items()
-        }
+        for name, rows in self._states.items():
+            self._states[name] = np.resize(rows, (slots, *rows.shape[1:]))
+
+    def move_to(self, device: torch.device) -> None:
+        """Run the network on `device`. Inputs and outputs stay on the CPU."""
+        network = self.policy.network.to(device)
+        cache_attributes(self.policy)
+
+        def advance(inputs: Tensors) -> tuple[Tensor, Tensors]:
+            outputs, states = network({name: send(v, device) for name, v in inputs.items()}, with_state=True)
+            return outputs.cpu(), {name: value.cpu() for name, value in states.items()}
+
+        self._advance = advance
 
     @property
-    def remembers(self) -> bool:
-        return bool(self._memory)
+    def is_stateful(self) -> bool:
+        return bool(self._states)
 
-    def forget(self, slots: Array) -> None:
-        for name, value in self._initial.items():
-            self._memory[name][slots] = value
+    def reset(self, slots: Array) -> None:
+        for name, value in self._initial_state.items():
+            self._states[name][slots] = value
 
     def connect(self, slots: Array, observations: Columns, rewards: Array) -> Columns:
         """Pass new observations through the env-to-policy connectors, and return what those change.
 
-        A final normaliser is left to `decide`, so that each observation is held and sent only once.
+        A final normaliser is left to `act`, so that each observation is held and sent only once.
         """
-        if not self._memory:
+        if not self._states:
             return to_arrays(self.policy.from_env.to_record(to_tensors(observations)))
-        recalled = take(self._memory, slots)
-        changed = to_arrays(
-            self.policy.from_env.to_record(to_tensors(observations | recalled | {REWARD: rewards}))
-        )
-        self._remember(slots, {name: changed.pop(name) for name in changed.keys() & recalled.keys()})
-        return changed | ({STATE: recalled[STATE]} if STATE in recalled else {})
+        states = take(self._states, slots)
+        inputs = to_tensors(observations | states | {REWARD: rewards})
+        changed = to_arrays(self.policy.from_env.to_record(inputs))
+        self._update_states(slots, {name: changed.pop(name) for name in changed.keys() & states.keys()})
+        return changed | ({STATE: states[STATE]} if STATE in states else {})
 
-    def decide(
+    def act(
         self, slots: Array, inputs: Columns, masks: Array, random: np.random.Generator | None
     ) -> PolicyOutput:
         """With no `random`, the most likely actions."""
         policy = self.policy
-        outputs, memory = self.advance(policy.normalized(to_tensors(inputs)))
+        outputs, states = self._advance(policy.normalized(to_tensors(inputs)))
         outputs = policy.distribution.masked(outputs, mask_tensor(masks))
         samples = policy.choose(outputs, random)
-        if self._memory:
-            self._remember(slots, to_arrays(memory) | samples)
+        if self._states:
+            self._update_states(slots, to_arrays(states) | samples)
         actions = samples | to_arrays(policy.to_env.forward(to_tensors(samples)))
         return PolicyOutput(actions, samples, outputs.numpy())
 
-    def follow(self, slots: Array, samples: Columns) -> None:
-        """Remember actions that somebody else chose."""
-        self._remember(slots, samples)
+    def log_probs(self, output: PolicyOutput) -> Array:
+        """`output` must come from the current weights."""
+        outputs = torch.from_numpy(output.outputs)
+        return self.policy.distribution.log_prob(outputs, to_tensors(output.samples)).numpy()
 
-    def _remember(self, slots: Array, columns: Columns) -> None:
-        for name in columns.keys() & self._memory.keys():
-            self._memory[name][slots] = columns[name]
+    def set_previous_actions(self, slots: Array, samples: Columns) -> None:
+        """In place of `act`, where the actions come from a recording."""
+        self._update_states(slots, samples)
+
+    def _update_states(self, slots: Array, columns: Columns) -> None:
+        for name in columns.keys() & self._states.keys():
+            self._states[name][slots] = columns[name]
 
 
 class Player:
-    """Plays one episode at a time, and keeps what the policy remembers of it. See `Policy.player`."""
+    """Acts in one episode at a time, and keeps its recurrent state. See `Policy.player`."""
 
     def __init__(self, policy: "Policy") -> None:
-        self._players, self._spec = BatchedPolicy(policy, 1), policy.spec
-        self._check, self._random = ValueCheck(policy.spec), np.random.default_rng()
+        self._batched = BatchedPolicy(policy, 1)
+        self._spec = policy.spec
+        self._check = ValueCheck(policy.spec)
+        self._random = np.random.default_rng()
         self._mask_size = policy.spec.mask_size
 
     def reset(self) -> None:
         """Call this before the first observation of each episode."""
-        self._players.forget(_ONLY_SLOT)
+        self._batched.reset(_ONLY_SLOT)
 
     def act(
         self,
@@ -109,7 +125,8 @@ class Player:
         greedy: bool = True,
     ) -> Any:
         """See `Policy.act`."""
-        spec, rewards = self._spec, np.array([reward], float)
+        spec = self._spec
+        rewards = np.array([reward], float)
         columns = {
             leaf.name: leaf_value(leaf, observation, leaf.shape)[None].copy()
             for leaf in spec.observation.leaves
@@ -118,10 +135,10 @@ class Player:
         masks = np.ones((1, self._mask_size), bool)
         if mask is not None and self._mask_size:
             masks[0] = flat_mask(spec, mask)
-        for problem in self._check.problems(columns, rewards, masks, np.ones(1, bool)).values():
-            raise BadData(problem)
-        inputs = columns | self._players.connect(_ONLY_SLOT, columns, rewards)
-        actions = self._players.decide(_ONLY_SLOT, inputs, masks, None if greedy else self._random).actions
+        if problems := self._check.problems(columns, rewards, masks, np.ones(1, bool)):
+            raise BadData(problems[0])
+        inputs = columns | self._batched.connect(_ONLY_SLOT, columns, rewards)
+        actions = self._batched.act(_ONLY_SLOT, inputs, masks, None if greedy else self._random).actions
         return spec.action.nest({name: column[0] for name, column in actions.items()})
 
 

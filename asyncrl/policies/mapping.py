@@ -21,10 +21,11 @@ OPPONENT = "opponent"
 """Marks the policies that were loaded for `evaluation.opponent`."""
 
 _SETTING = "multi_agent.policy_mapping"
+_BUILT_IN = {name: name for name in ("by_spaces", "per_agent")}
 
 
 class GameAssignment(msgspec.Struct):
-    """What is settled at the start of one game."""
+    """Who plays whom in one game, which is fixed at its start."""
 
     episode_id: int
     policies: PolicyWeights
@@ -37,22 +38,25 @@ class PolicyMapper:
     def __init__(self, config: Config, spec: EnvSpec, *, in_evaluation: bool = False) -> None:
         """Raises `ConfigError` for settings that do not fit the env's agents."""
         self._settings = settings = config.multi_agent
-        self._agents, self._seed = spec.agents or {}, config.seed
-        self._mapping = load(
-            _SETTING, settings.policy_mapping, {name: name for name in ("by_spaces", "per_agent")}
-        )
-        self._takes_id = _takes_two(self._mapping)
+        self._agents = spec.agents or {}
+        self._seed = config.seed
+        self._mapping = load(_SETTING, settings.policy_mapping, _BUILT_IN)
+        self._takes_id = _takes_two_arguments(self._mapping)
         self._shared_names = _shared_names(self._agents)
-        self._opponent = (config.evaluation.opponent or RANDOM * settings.self_play) if in_evaluation else ""
+        opponent = config.evaluation.opponent or (RANDOM if settings.self_play else "")
+        self._opponent = opponent if in_evaluation else ""
         self._self_play = settings.self_play and not in_evaluation
         self._sides = [frozenset(side) for side in settings.sides or [[agent] for agent in self._agents]]
-        if (settings.self_play or config.evaluation.opponent) and len(self._sides) < 2:
+        if opponent and len(self._sides) < 2:
             raise ConfigError(
                 "an opponent needs two sides: give the env possible_agents, or set multi_agent.sides"
             )
-        for agent in frozenset().union(*self._sides) - self._agents.keys() if self._agents else ():
+        if not self._agents:
+            return
+        if unknown := frozenset().union(*self._sides) - self._agents.keys():
+            agent = min(unknown)
             raise ConfigError(f"multi_agent.sides names {agent!r}, and the agents are {list(self._agents)}")
-        for key in self._mapping if isinstance(self._mapping, Mapping) and self._agents else ():
+        for key in self._mapping if isinstance(self._mapping, Mapping) else ():
             if not any(agent == key or fnmatchcase(agent, key) for agent in self._agents):
                 raise ConfigError(f"{_SETTING} names {key!r}, and the agents are {list(self._agents)}")
 
@@ -63,27 +67,29 @@ class PolicyMapper:
     def learns(self, name: str) -> bool:
         return SNAPSHOT_MARK not in name and name not in self._settings.frozen
 
-    def begin(self, episode_id: int, episode_seed: int, policies: PolicyWeights) -> GameAssignment:
+    def assign_game(self, episode_id: int, episode_seed: int, policies: PolicyWeights) -> GameAssignment:
         """The side and the opponent follow from the episode's seed, so evaluations have the same games."""
         if not (self._self_play or self._opponent):
             return GameAssignment(episode_id, policies)
-        dice, side = divmod(episode_seed, len(self._sides))
+        rest, side = divmod(episode_seed, len(self._sides))
         opponent = self._opponent
         if self._self_play:
-            marks = sorted({name.partition(SNAPSHOT_MARK)[2] for name in policies.weights} - {""}) or [RANDOM]
-            opponent = marks[dice % len(marks)]
+            snapshots = sorted({name.partition(SNAPSHOT_MARK)[2] for name in policies.weights} - {""}) or [
+                RANDOM
+            ]
+            opponent = snapshots[rest % len(snapshots)]
         return GameAssignment(episode_id, policies, self._sides[side], opponent)
 
-    def policy_for(self, cast: GameAssignment, agent: str, spec: EnvSpec) -> str:
-        name = self._own_policy(agent, spec, cast.episode_id)
-        if cast.side is None or agent in cast.side:
+    def policy_for(self, game: GameAssignment, agent: str, spec: EnvSpec) -> str:
+        name = self._own_policy(agent, spec, game.episode_id)
+        if game.side is None or agent in game.side:
             return name
         if self._self_play:
-            snapshot = f"{name}{SNAPSHOT_MARK}{cast.opponent}"
-            return snapshot if snapshot in cast.policies.weights else name
-        if self._settings.frozen.get(cast.opponent, RANDOM) != RANDOM:
-            return cast.opponent
-        is_random = RANDOM in (cast.opponent, self._settings.frozen.get(cast.opponent))
+            snapshot = f"{name}{SNAPSHOT_MARK}{game.opponent}"
+            return snapshot if snapshot in game.policies.weights else name
+        if self._settings.frozen.get(game.opponent, RANDOM) != RANDOM:
+            return game.opponent
+        is_random = RANDOM in (game.opponent, self._settings.frozen.get(game.opponent))
         return f"{name}{SNAPSHOT_MARK}{RANDOM if is_random else OPPONENT}"
 
     def is_random(self, name: str) -> bool:
@@ -96,12 +102,8 @@ class PolicyMapper:
             return policy.snapshot()
         if name in policies.weights:
             return policies.weights[name]
-        if name.endswith(SNAPSHOT_MARK + OPPONENT):
-            loaded = {
-                key: weights
-                for key, weights in policies.weights.items()
-                if key.endswith(SNAPSHOT_MARK + OPPONENT)
-            }
+        if name.endswith(suffix := SNAPSHOT_MARK + OPPONENT):
+            loaded = {key: weights for key, weights in policies.weights.items() if key.endswith(suffix)}
             return only_fit(loaded, spec, "evaluation.opponent")
         if self._agents and not policies.roles:  # one policy, given for all the agents
             return only_fit(policies.weights, spec, "the policy given")
@@ -115,9 +117,8 @@ class PolicyMapper:
         if mapping == "per_agent":
             name = agent
         elif isinstance(mapping, Mapping):
-            name = mapping.get(agent) or next(
-                (v for key, v in mapping.items() if fnmatchcase(agent, key)), None
-            )
+            matches = (policy for pattern, policy in mapping.items() if fnmatchcase(agent, pattern))
+            name = mapping.get(agent) or next(matches, None)
         else:
             try:
                 name = mapping(agent, episode_id) if self._takes_id else mapping(agent)
@@ -145,7 +146,7 @@ def only_fit(candidates: Mapping[str, Weights], spec: EnvSpec, source: str) -> W
     return fitting[0]
 
 
-def _takes_two(function: Any) -> bool:
+def _takes_two_arguments(function: Any) -> bool:
     try:
         signature_of(function).bind(None, None)
     except (TypeError, ValueError):
@@ -155,15 +156,13 @@ def _takes_two(function: Any) -> bool:
 
 def _shared_names(agents: Mapping[str, EnvSpec]) -> dict[str, str]:
     """`player_0` and `player_1` share `player`. Where that is ambiguous, the first agent gives the name."""
-    firsts = {
-        agent: next(other for other in agents if agents[other] == spec) for agent, spec in agents.items()
-    }
+    firsts = {agent: next(a for a in agents if agents[a] == spec) for agent, spec in agents.items()}
     stems = {
         first: re.sub(r"[\W_]*\d*$", "", first).replace(SNAPSHOT_MARK, "") or "agent"
         for first in firsts.values()
     }
-    clear = {first: stem for first, stem in stems.items() if list(stems.values()).count(stem) == 1}
-    return {agent: clear.get(first, first.replace(SNAPSHOT_MARK, "")) for agent, first in firsts.items()}
+    unique = {first: stem for first, stem in stems.items() if list(stems.values()).count(stem) == 1}
+    return {agent: unique.get(first, first.replace(SNAPSHOT_MARK, "")) for agent, first in firsts.items()}
 
 
 def _name_by_spaces(spec: EnvSpec) -> str:

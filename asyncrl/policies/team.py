@@ -12,7 +12,8 @@ class Team(Mapping[str, Policy]):
     """Each policy by its name. `act` finds the one for an agent."""
 
     def __init__(self, policies: PolicyWeights) -> None:
-        self.version, self.roles, self._policies = policies.version, policies.roles, policies
+        self.version, self.roles = policies.version, policies.roles
+        self._policies = policies
         self._names = [name for name in policies.weights if SNAPSHOT_MARK not in name]
         self._restored: dict[str, Policy] = {}
         self._players: dict[str | None, Player] = {}
@@ -39,14 +40,14 @@ class Team(Mapping[str, Policy]):
         return self[name]
 
     def act(self, observation: Any, info: Any = None, *, agent: object = None, **options: Any) -> Any:
-        """As `Policy.act`, for one agent. Each agent has a memory of its own."""
+        """As `Policy.act`, for one agent. Each agent has its own recurrent state."""
         key = None if agent is None else str(agent)
         if key not in self._players:
             self._players[key] = self.policy_for(agent).player()
         return self._players[key].act(observation, info, **options)
 
     def reset(self) -> None:
-        """Make every agent forget the episode so far."""
+        """Reset every agent's recurrent state."""
         self._players.clear()
 
     def policies(self) -> PolicyWeights:

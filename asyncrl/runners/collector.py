@@ -1,21 +1,30 @@
 """Choosing the actions of a runner's slots, and recording what comes of them."""
 
-from collections.abc import Iterator
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Protocol, TypeVar, TypeVarTuple
 
 import numpy as np
+import torch
 from msgspec import Struct
 
+from asyncrl.actors.thread import WorkerThread
+from asyncrl.compute.devices import claim_thread
+from asyncrl.compute.tensors import cache_attributes
 from asyncrl.envs.results import Results
+from asyncrl.envs.shared_memory import STARTED
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.episodes.chunks import Array, Chunks, Columns, concatenate
 from asyncrl.episodes.codec import encode
 from asyncrl.episodes.episode import End, Episode
 from asyncrl.episodes.results import EpisodeResult
-from asyncrl.policies.batched import PolicyOutput
-from asyncrl.policies.weights import SINGLE_POLICY, PolicyWeights
-from asyncrl.runners.acting import Actor
+from asyncrl.policies.batched import BatchedPolicy, PolicyOutput
+from asyncrl.policies.policy import Policy
+from asyncrl.policies.weights import PolicyWeights, Weights
 from asyncrl.runners.recorder import Recorder
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 
 class EncodedRollout(Struct):
@@ -31,7 +40,7 @@ class EncodedRollout(Struct):
 
 
 class Rollout(Struct):
-    """Steps that have been taken out of a runner."""
+    """Recorded steps that have been removed from a runner."""
 
     env_steps: int
     chunks: list[tuple[str, EnvSpec, Chunks]]
@@ -40,9 +49,8 @@ class Rollout(Struct):
     """The same steps as users see them, if they were asked for."""
 
     def encoded(self) -> EncodedRollout:
-        return EncodedRollout(
-            self.env_steps, [(name, spec, encode(chunks)) for name, spec, chunks in self.chunks]
-        )
+        messages = [(name, spec, encode(chunks)) for name, spec, chunks in self.chunks]
+        return EncodedRollout(self.env_steps, messages)
 
 
 class Collector(Protocol):
@@ -55,13 +63,12 @@ class Collector(Protocol):
 
     def record(self, results: Results) -> None: ...
 
-    async def decide(self, slots: Array) -> Columns:
-        """The actions to send."""
+    async def choose_actions(self, slots: Array) -> Columns: ...
 
-    def complete(self, slot: int, score: EpisodeResult, penalty: float | None) -> None:
-        """Add what only the collector knows to an episode's score.
+    def complete_result(self, slot: int, result: EpisodeResult, penalty: float | None) -> None:
+        """Add what only the collector knows to an episode's result.
 
-        One that a fault has interrupted has a `penalty` for each who still plays, and is yet to be ended.
+        One that a fault has interrupted has a `penalty` for each agent still in it, and is yet to be ended.
         """
 
     def end(self, slots: Array, end: End, *, drop: bool = False) -> None:
@@ -70,35 +77,74 @@ class Collector(Protocol):
     def terminate(self, slots: Array, reward: float) -> None:
         """Complete these slots' failed steps as terminal ones that lead nowhere."""
 
-    def take(self, steps: int, *, as_episodes: bool) -> Iterator[Rollout]:
+    def pop_rollouts(self, steps: int, *, as_episodes: bool) -> Iterator[Rollout]:
         """Remove the oldest `steps` env steps. The iterator must be exhausted."""
 
 
-class PolicyCollector:
-    """The whole `Collector` of a single-agent runner. A multi-agent one has a lane for each policy."""
+@dataclass
+class InferenceThread:
+    """The thread and the device that one runner's large networks share."""
 
-    def __init__(self, actor: Actor, recorder: Recorder, version: int, name: str = SINGLE_POLICY) -> None:
-        self.actor, self.recorder, self.name, self._version = actor, recorder, name, version
+    device: torch.device
+    worker: WorkerThread
+    is_claimed: bool = False
+
+
+class PolicyCollector:
+    """The `Collector` of a single-agent runner. A multi-agent runner has one for each policy.
+
+    A small network runs on the event loop and the CPU, which is quicker than any switch of threads. A large
+    one runs in `thread`, on the learner's device and its own stream, while the other slots go on stepping.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        weights: Weights,
+        version: int,
+        recorder: Recorder,
+        thread: InferenceThread,
+        random: np.random.Generator | None,
+    ) -> None:
+        """With no `random`, it takes the most likely actions."""
+        policy = Policy.restore(weights)
+        self.name, self.recorder = name, recorder
+        self._weights, self._version = weights, version
+        self._batched = BatchedPolicy(policy, len(recorder.latest))
+        self._random = random
+        self._thread = thread if policy.is_large else None
+        self._is_on_device = False
         self._unrecorded: list[tuple[Array, PolicyOutput]] = []
+        if self._thread is None:
+            cache_attributes(policy)
+
+    def grow(self, slots: int) -> None:
+        self.recorder.grow(slots)
+        self._batched.grow(slots)
 
     async def load(self, policies: PolicyWeights) -> None:
-        self._record_decisions()
-        await self.actor.load(policies.weights.get(self.name, self.actor.weights))
-        self._version = policies.version
+        self._record_actions()
+        if (weights := policies.weights.get(self.name, self._weights)) is not self._weights:
+            await self._call(self._batched.policy.load, weights)
+        self._weights, self._version = weights, policies.version
 
     def record(self, results: Results) -> None:
-        self.recorder.add(results, self.actor.connect(results))
+        batched = self._batched
+        if batched.is_stateful:
+            batched.reset(results.slots[results.outcomes == STARTED])
+        self.recorder.add(results, batched.connect(results.slots, results.observations, results.rewards))
 
-    async def decide(self, slots: Array) -> Columns:
+    async def choose_actions(self, slots: Array) -> Columns:
         rows = self.recorder.latest[slots]
-        decisions = await self.actor.decide(slots, *self.recorder.inputs(rows))
-        self._unrecorded.append((rows, decisions))
-        if self.recorder.transcripts is not None:
-            self.recorder.transcripts.acted(slots, decisions.actions)
-        return decisions.actions
+        inputs, masks = self.recorder.inputs(rows)
+        output = await self._call(self._batched.act, slots, inputs, masks, self._random)
+        self._unrecorded.append((rows, output))
+        if self.recorder.callback_episodes is not None:
+            self.recorder.callback_episodes.add_actions(slots, output.actions)
+        return output.actions
 
-    def complete(self, slot: int, score: EpisodeResult, penalty: float | None) -> None:
-        score.episode_return += penalty or 0
+    def complete_result(self, slot: int, result: EpisodeResult, penalty: float | None) -> None:
+        result.episode_return += penalty or 0
 
     def end(self, slots: Array, end: End, *, drop: bool = False) -> None:
         self.recorder.end(slots, end, drop=drop)
@@ -106,18 +152,31 @@ class PolicyCollector:
     def terminate(self, slots: Array, reward: float) -> None:
         self.record(self.recorder.failed_steps(slots, reward))
 
-    def take(self, steps: int, *, as_episodes: bool) -> Iterator[Rollout]:
-        self._record_decisions()
-        spec = self.actor.weights.spec
-        for chunks in self.recorder.take(steps):
+    def pop_rollouts(self, steps: int, *, as_episodes: bool) -> Iterator[Rollout]:
+        self._record_actions()
+        spec = self._weights.spec
+        for chunks in self.recorder.pop_chunks(steps):
             episodes = chunks.episodes(spec.observation.nest, spec.action.nest) if as_episodes else []
             yield Rollout(chunks.steps, [(self.name, spec, chunks)], episodes)
 
-    def _record_decisions(self) -> None:
+    def _record_actions(self) -> None:
         """Done for many ticks at once, which keeps the log-probabilities out of each tick's time."""
         if self._unrecorded:
-            rows, parts = zip(*self._unrecorded, strict=True)
-            decisions, self._unrecorded = concatenate(parts), []
-            self.recorder.add_decisions(
-                np.concatenate(rows), decisions, self.actor.log_probs(decisions), self._version
-            )
+            rows, outputs = zip(*self._unrecorded, strict=True)
+            self._unrecorded = []
+            output = concatenate(outputs)
+            log_probs = self._batched.log_probs(output)
+            self.recorder.add_actions(np.concatenate(rows), output, log_probs, self._version)
+
+    async def _call(self, function: Callable[[*Args], T], *args: *Args) -> T:
+        if self._thread is None:
+            return function(*args)
+        if not self._is_on_device:
+            await self._thread.worker.run(self._move_to_device, self._thread)
+        return await self._thread.worker.run(function, *args)
+
+    def _move_to_device(self, thread: InferenceThread) -> None:
+        if not thread.is_claimed:
+            claim_thread(thread.device, 1)
+        self._batched.move_to(thread.device)
+        self._is_on_device = thread.is_claimed = True

@@ -1,4 +1,4 @@
-"""The episodes that callbacks are given, which grow step by step, and the order of their hooks."""
+"""Calling the episode hooks, and building the episodes that they are given, step by step."""
 
 import numpy as np
 
@@ -11,24 +11,61 @@ from asyncrl.episodes.episode import End, Episode
 
 _ENDS = {TERMINATED: End.TERMINATED, TRUNCATED: End.TRUNCATED}
 _FIRST_ROWS = 32
-_MOST_BYTES = 16 << 20
+_MAX_BYTES = 16 << 20
 _REWARD = "reward"
 
 
-class Transcripts:
+class EpisodeHooks:
+    """Fires the `on_episode_*` hooks, in order and once each."""
+
+    def __init__(self, hooks: Hooks, episodes: "CallbackEpisodes") -> None:
+        self._hooks, self._episodes = hooks, episodes
+        self._started: set[int] = set()
+
+    async def start(self, slots: Array) -> None:
+        """Create and start those of these slots' episodes that are new."""
+        for slot in slots.tolist():
+            if slot not in self._started:
+                self._started.add(slot)
+                await self._hooks.fire("on_episode_created", self._episodes[slot])
+                await self._hooks.fire("on_episode_start", self._episodes[slot])
+
+    async def step(self, slots: Array) -> None:
+        if self._hooks.wants("on_episode_step"):
+            for slot in slots.tolist():
+                await self._hooks.fire("on_episode_step", self._episodes[slot])
+
+    async def abandon_all(self) -> None:
+        for slot in sorted(self._started):
+            for episode in (self._episodes[slot], *self._episodes[slot].trajectories):
+                episode.end = episode.end or End.ABANDONED
+            await self.end(slot)
+
+    async def end(self, slot: int) -> dict[str, float]:
+        """Return the episode's custom metrics. One that was never started ends unseen."""
+        if slot not in self._started:
+            return {}
+        self._started.remove(slot)
+        episode = self._episodes[slot]
+        await self._hooks.fire("on_episode_end", episode)
+        return custom_metrics(episode.metrics)
+
+
+class CallbackEpisodes:
+    """An `Episode` for each slot, kept up to date by the recorder."""
+
     def __init__(self, spec: EnvSpec, *, in_evaluation: bool) -> None:
         self._spec, self._in_evaluation = spec, in_evaluation
-        self._open: dict[int, _Transcript] = {}
+        self._builders: dict[int, _EpisodeBuilder] = {}
 
     def __getitem__(self, slot: int) -> Episode:
         """The slot's current episode, or its last."""
-        return self._open[slot].episode
+        return self._builders[slot].episode
 
-    def arrived(self, results: Results, episode_ids: Array, first_env_index: int) -> None:
+    def add(self, results: Results, episode_ids: Array, first_env_index: int) -> None:
         columns = results.observations | {_REWARD: results.rewards}
-        for row, (slot, outcome) in enumerate(
-            zip(results.slots.tolist(), results.outcomes.tolist(), strict=True)
-        ):
+        outcomes = zip(results.slots.tolist(), results.outcomes.tolist(), strict=True)
+        for row, (slot, outcome) in enumerate(outcomes):
             if outcome == STARTED:
                 episode = Episode(
                     id=episode_ids.item(slot),
@@ -38,23 +75,24 @@ class Transcripts:
                     env_index=first_env_index + slot,
                     in_evaluation=self._in_evaluation,
                 )
-                self._open[slot] = _Transcript(episode, self._spec)
-            self._open[slot].observe(columns, row, _ENDS.get(outcome))
+                self._builders[slot] = _EpisodeBuilder(episode, self._spec)
+            self._builders[slot].observe(columns, row, _ENDS.get(outcome))
 
-    def acted(self, slots: Array, actions: Columns) -> None:
+    def add_actions(self, slots: Array, actions: Columns) -> None:
         for row, slot in enumerate(slots.tolist()):
-            self._open[slot].act(actions, row)
+            self._builders[slot].act(actions, row)
 
     def end(self, slots: Array, end: End) -> None:
         for slot in slots.tolist():
             self[slot].end = end
 
 
-class _Transcript:
+class _EpisodeBuilder:
     """A very long episode keeps only its latest steps, and `Episode.start` says how many have gone."""
 
     def __init__(self, episode: Episode, spec: EnvSpec) -> None:
-        self.episode, self._spec, self._size = episode, spec, 0
+        self.episode, self._spec = episode, spec
+        self._size = 0
         leaves = (*spec.observation.leaves, *spec.action.leaves)
         self._columns = {leaf.name: np.empty((_FIRST_ROWS, *leaf.shape), leaf.dtype) for leaf in leaves}
         self._columns[_REWARD] = np.empty(_FIRST_ROWS)
@@ -65,14 +103,12 @@ class _Transcript:
         for name, column in columns.items():
             self._columns[name][self._size] = column[row]
         self._size = size = self._size + 1
-        episode, spec, held = self.episode, self._spec, self._columns
-        episode.observations = spec.observation.nest(
-            {leaf.name: held[leaf.name][:size] for leaf in spec.observation.leaves}
-        )
-        episode.actions = spec.action.nest(
-            {leaf.name: held[leaf.name][: size - 1] for leaf in spec.action.leaves}
-        )
-        episode.rewards, episode.end = held[_REWARD][1:size], end
+        episode, held = self.episode, self._columns
+        observed, acted = self._spec.observation, self._spec.action
+        episode.observations = observed.nest({leaf.name: held[leaf.name][:size] for leaf in observed.leaves})
+        episode.actions = acted.nest({leaf.name: held[leaf.name][: size - 1] for leaf in acted.leaves})
+        episode.rewards = held[_REWARD][1:size]
+        episode.end = end
 
     def act(self, actions: Columns, row: int) -> None:
         for name, column in actions.items():
@@ -80,45 +116,11 @@ class _Transcript:
 
     def _make_room(self) -> None:
         """In new arrays, so that what a callback has kept stays as it was."""
-        is_long = sum(column.nbytes for column in self._columns.values()) > _MOST_BYTES
-        gone = self._size // 2 if is_long else 0
+        is_long = sum(column.nbytes for column in self._columns.values()) > _MAX_BYTES
+        dropped = self._size // 2 if is_long else 0
         self._columns = {
-            name: np.resize(old[gone:], (2 * (len(old) - gone), *old.shape[1:]))
+            name: np.resize(old[dropped:], (2 * (len(old) - dropped), *old.shape[1:]))
             for name, old in self._columns.items()
         }
-        self.episode.start += gone
-        self._size -= gone
-
-
-class Watcher:
-    def __init__(self, hooks: Hooks, transcripts: Transcripts) -> None:
-        self._hooks, self._transcripts = hooks, transcripts
-        self._announced: set[int] = set()
-
-    async def announce(self, slots: Array) -> None:
-        """Create and start those of these slots' episodes that are new."""
-        for slot in slots.tolist():
-            if slot not in self._announced:
-                self._announced.add(slot)
-                await self._hooks.fire("on_episode_created", self._transcripts[slot])
-                await self._hooks.fire("on_episode_start", self._transcripts[slot])
-
-    async def stepped(self, slots: Array) -> None:
-        if self._hooks.wants("on_episode_step"):
-            for slot in slots.tolist():
-                await self._hooks.fire("on_episode_step", self._transcripts[slot])
-
-    async def abandon_all(self) -> None:
-        for slot in sorted(self._announced):
-            for episode in (self._transcripts[slot], *self._transcripts[slot].trajectories):
-                episode.end = episode.end or End.ABANDONED
-            await self.ended(slot)
-
-    async def ended(self, slot: int) -> dict[str, float]:
-        """Return the episode's custom metrics. One that was never announced ends unseen."""
-        if slot not in self._announced:
-            return {}
-        self._announced.remove(slot)
-        episode = self._transcripts[slot]
-        await self._hooks.fire("on_episode_end", episode)
-        return custom_metrics(episode.metrics)
+        self.episode.start += dropped
+        self._size -= dropped

@@ -21,251 +21,247 @@ from asyncrl.policies.weights import SNAPSHOT_MARK, PolicyWeights, Weights
 from asyncrl.runners.collector import PolicyCollector, Rollout
 from asyncrl.runners.recorder import Recorder
 
-_MOST_POLICIES = 1024
-
-
-class Label(Struct, gc=False):
-    """Whose trajectory one is."""
-
-    episode_id: int
-    env_index: int
-    agent: str
-
-
-class AgentSlots:
-    def __init__(self, lane: PolicyCollector, kind: AgentCodec) -> None:
-        self.lane, self.kind = lane, kind
-        self._size = len(lane.recorder.latest)
-        self._free = list(range(self._size))
-        self._labels: dict[int, Label] = {}
-
-    @property
-    def is_empty(self) -> bool:
-        return not self._labels
-
-    def occupy(self) -> int:
-        if not self._free:
-            self._free, self._size = list(range(self._size, 2 * self._size)), 2 * self._size
-            self.lane.recorder.grow(self._size)
-            self.lane.actor.players.grow(self._size)
-        return self._free.pop()
-
-    def vacate(self, index: int) -> None:
-        self._free.append(index)
-
-    def label(self, index: int, label: Label) -> Episode | None:
-        """Label the trajectory that has just begun at `index`. Return its transcript, if those are kept."""
-        recorder = self.lane.recorder
-        self._labels[recorder.episode_ids.item(index)] = label
-        return None if recorder.transcripts is None else self._named(recorder.transcripts[index], label)
-
-    def take(self, *, as_episodes: bool) -> Iterator[tuple[Chunks, list[tuple[Label, Episode]]]]:
-        """All that the lane holds. A label goes with the end of its trajectory."""
-        for harvest in (
-            self.lane.take(self.lane.recorder.steps, as_episodes=as_episodes) if self._labels else ()
-        ):
-            [(_, _, chunks)] = harvest.chunks
-            labels = [self._labels[key] for key in chunks.episode_ids.tolist()]
-            for key in chunks.episode_ids[chunks.ends != OPEN].tolist():
-                del self._labels[key]
-            trajectories = [
-                (label, self._named(e, label)) for label, e in zip(labels, harvest.episodes, strict=False)
-            ]
-            yield replace(chunks, env_indices=np.array([label.env_index for label in labels])), trajectories
-
-    def _named(self, trajectory: Episode, label: Label) -> Episode:
-        trajectory.agent, trajectory.policy, trajectory.env_index = (
-            label.agent,
-            self.lane.name,
-            label.env_index,
-        )
-        return trajectory
-
-
-@dataclass(slots=True, eq=False)
-class _Seat:
-    life: int
-    agent: str
-    bench: AgentSlots
-    index: int
-    total: float = 0.0
-
-
-@dataclass(slots=True, eq=False)
-class _Game:
-    cast: GameAssignment
-    seats: dict[int, _Seat] = field(default_factory=dict)
-    to_move: list[_Seat] = field(default_factory=list)
-    returns: dict[str, float] = field(default_factory=dict)
-    """Of the lives that are over, by policy."""
-    opponents_return: float = 0.0
-
-    def count(self, seat: _Seat, total: float) -> None:
-        if self.cast.side is None or seat.agent in self.cast.side:
-            self.returns[seat.bench.lane.name] = self.returns.get(seat.bench.lane.name, 0.0) + total
-        else:
-            self.opponents_return += total
+_MAX_POLICIES = 1024
 
 
 class MultiAgentCollector:
-    """Slots, steps and episodes are the env's. Below them, each life of an agent is a trajectory."""
+    """Slots, steps and episodes are the env's. An agent has a new trajectory each time that it joins."""
 
     def __init__(
         self,
         pool: EnvPool,
         recorder: Recorder,
-        casting: PolicyMapper,
+        mapper: PolicyMapper,
         policies: PolicyWeights,
-        new_lane: Callable[[str, Weights, int, int], PolicyCollector],
+        new_collector: Callable[[str, Weights, int, int], PolicyCollector],
     ) -> None:
-        """`new_lane` takes a policy's name and weights, their version, and a number of slots."""
+        """`new_collector` takes a policy's name and weights, their version, and a number of slots."""
         self.recorder = recorder
-        self._pool, self._casting, self._policies, self._new_lane = pool, casting, policies, new_lane
-        self._benches: dict[str, AgentSlots] = {}
+        self._pool, self._mapper, self._policies = pool, mapper, policies
+        self._new_collector = new_collector
+        self._groups: dict[str, AgentSlots] = {}
         self._games: dict[int, _Game] = {}
 
     async def load(self, policies: PolicyWeights) -> None:
         self._policies = policies
-        for name, bench in list(self._benches.items()):
-            if (
-                name.partition(SNAPSHOT_MARK)[2].isdecimal()
-                and name not in policies.weights
-                and bench.is_empty
-            ):
-                del self._benches[name]  # a snapshot that has left the pool
+        for name, group in list(self._groups.items()):
+            is_snapshot = name.partition(SNAPSHOT_MARK)[2].isdecimal()
+            if is_snapshot and name not in policies.weights and group.is_empty:
+                del self._groups[name]  # a snapshot that has left the pool
             else:
-                await bench.lane.load(policies)
+                await group.collector.load(policies)
 
     def record(self, results: Results) -> None:
         self.recorder.add(results, {})
         for slot in results.slots[results.outcomes == STARTED].tolist():
             episode_id = self.recorder.episode_ids.item(slot)
-            self._games[slot] = _Game(
-                self._casting.begin(episode_id, self._pool.episode_seed(slot), self._policies)
-            )
-        for agents in results.agents:
-            self._record_turns(agents)
+            assignment = self._mapper.assign_game(episode_id, self._pool.episode_seed(slot), self._policies)
+            self._games[slot] = _Game(assignment)
+        for agent_results in results.agents:
+            self._record_agents(agent_results)
 
-    async def decide(self, slots: Array) -> Columns:
-        moves, movers = np.empty(len(slots), object), defaultdict(list)
-        for place, slot in enumerate(slots.tolist()):
-            game, letters = self._games[slot], list[AgentAction]()
-            for seat in game.to_move:
-                movers[seat.bench].append((seat, letters))
-            moves[place], game.to_move = letters, []
-        for bench, pairs in movers.items():
-            actions, key = (
-                await bench.lane.decide(np.array([seat.index for seat, _ in pairs])),
-                bench.kind.key,
-            )
-            for (seat, letters), action in zip(pairs, bench.kind.pack_actions(actions), strict=True):
-                letters.append(AgentAction(seat.life, seat.agent, key, action))
-        return {AGENT_ACTIONS: moves}
+    async def choose_actions(self, slots: Array) -> Columns:
+        env_actions = np.empty(len(slots), object)
+        acting = defaultdict(list)
+        for row, slot in enumerate(slots.tolist()):
+            game = self._games[slot]
+            env_actions[row] = env_action = list[AgentAction]()
+            for agent in game.to_act:
+                acting[agent.group].append((agent, env_action))
+            game.to_act = []
+        for group, pairs in acting.items():
+            actions = await group.collector.choose_actions(np.array([agent.slot for agent, _ in pairs]))
+            key = group.codec.key
+            for (agent, env_action), action in zip(pairs, group.codec.pack_actions(actions), strict=True):
+                env_action.append(AgentAction(agent.number, agent.name, key, action))
+        return {AGENT_ACTIONS: env_actions}
 
-    def complete(self, slot: int, score: EpisodeResult, penalty: float | None) -> None:
+    def complete_result(self, slot: int, result: EpisodeResult, penalty: float | None) -> None:
         game = self._games.pop(slot) if penalty is None else self._games[slot]
-        for seat in game.seats.values():
-            game.count(seat, seat.total + (penalty or 0))
-            score.episode_return += penalty or 0
-        score.metrics |= {f"return/{name}": total for name, total in game.returns.items()}
-        if game.cast.side is not None:
+        for agent in game.agents.values():
+            game.add_return(agent, agent.episode_return + (penalty or 0))
+            result.episode_return += penalty or 0
+        result.metrics |= {f"return/{name}": total for name, total in game.returns.items()}
+        if game.assignment.side is not None:
             theirs = game.opponents_return
-            ours = score.episode_return - theirs
-            score.metrics |= {
+            ours = result.episode_return - theirs
+            result.metrics |= {
                 "games/opponents_return": theirs,
                 "games/won": float(ours > theirs),
                 "games/drawn": float(ours == theirs),
                 "games/lost": float(ours < theirs),
             }
             if self._pool.in_evaluation:
-                score.episode_return = ours
+                result.episode_return = ours
 
     def end(self, slots: Array, end: End, *, drop: bool = False) -> None:
         self.recorder.end(slots, end, drop=drop)
-        for seat in self._vacate(slots):
-            seat.bench.lane.end(np.array([seat.index]), end, drop=drop)
+        for agent in self._end_games(slots):
+            agent.group.collector.end(np.array([agent.slot]), end, drop=drop)
 
     def terminate(self, slots: Array, reward: float) -> None:
         """Each agent that was still playing gets the reward."""
-        playing = np.array([len(self._games[slot].seats) for slot in slots.tolist()])
+        playing = np.array([len(self._games[slot].agents) for slot in slots.tolist()])
         self.recorder.add(replace(self.recorder.failed_steps(slots, reward), rewards=playing * reward), {})
-        for seat in self._vacate(slots):
-            seat.bench.lane.terminate(np.array([seat.index]), reward)
+        for agent in self._end_games(slots):
+            agent.group.collector.terminate(np.array([agent.slot]), reward)
 
-    def take(self, steps: int, *, as_episodes: bool) -> Iterator[Rollout]:
-        """The lanes give all that they hold, which may be a few turns more than those of `steps`."""
-        harvest = Rollout(0, [], [])
-        for chunks in self.recorder.take(steps):
-            harvest.env_steps += chunks.steps
-            harvest.episodes += chunks.episodes(lambda _: None, lambda _: None) if as_episodes else []
-        by_id = {episode.id: episode for episode in harvest.episodes}
-        for name, bench in self._benches.items():
-            for chunks, trajectories in bench.take(as_episodes=as_episodes):
-                if self._casting.learns(name):
-                    harvest.chunks.append((name, bench.kind.spec, chunks))
-                for label, trajectory in trajectories:
-                    if label.episode_id not in by_id:  # its env step is still held
-                        by_id[label.episode_id] = _stepless(label)
-                        harvest.episodes.append(by_id[label.episode_id])
-                    by_id[label.episode_id].trajectories.append(trajectory)
-        yield harvest
+    def pop_rollouts(self, steps: int, *, as_episodes: bool) -> Iterator[Rollout]:
+        """Each policy's collector gives all that it holds, which may run a little past `steps`."""
+        rollout = Rollout(0, [], [])
+        for chunks in self.recorder.pop_chunks(steps):
+            rollout.env_steps += chunks.steps
+            rollout.episodes += chunks.episodes(lambda _: None, lambda _: None) if as_episodes else []
+        by_id = {episode.id: episode for episode in rollout.episodes}
+        for name, group in self._groups.items():
+            for chunks, trajectories in group.pop_chunks(as_episodes=as_episodes):
+                if self._mapper.learns(name):
+                    rollout.chunks.append((name, group.codec.spec, chunks))
+                for owner, trajectory in trajectories:
+                    if owner.episode_id not in by_id:  # its env step is still held
+                        by_id[owner.episode_id] = owner.empty_episode()
+                        rollout.episodes.append(by_id[owner.episode_id])
+                    by_id[owner.episode_id].trajectories.append(trajectory)
+        yield rollout
 
-    def _record_turns(self, agents: AgentResults) -> None:
-        groups: defaultdict[AgentSlots, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+    def _record_agents(self, results: AgentResults) -> None:
+        by_group: defaultdict[AgentSlots, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
         joined, left = [], []
-        for row, (slot, turn) in enumerate(zip(agents.rows.slots.tolist(), agents.turns, strict=True)):
+        for row, (slot, step) in enumerate(zip(results.rows.slots.tolist(), results.turns, strict=True)):
             game = self._games[slot]
-            if turn.outcome == STARTED:
-                joined.append((slot, self._seat(game, turn, agents.kind)))
-            seat = game.seats[turn.life]
-            seat.total += turn.reward
-            rows, indices = groups[seat.bench]
+            if step.outcome == STARTED:
+                joined.append((slot, self._add_agent(game, step, results.kind)))
+            agent = game.agents[step.life]
+            agent.episode_return += step.reward
+            rows, agent_slots = by_group[agent.group]
             rows.append(row)
-            indices.append(seat.index)
-            if turn.outcome < TERMINATED:
-                game.to_move.append(seat)
+            agent_slots.append(agent.slot)
+            if step.outcome < TERMINATED:
+                game.to_act.append(agent)
             else:
-                left.append((game, seat))
-        for bench, (rows, indices) in groups.items():
-            part = agents.rows if len(groups) == 1 else agents.rows.take(np.array(rows))
-            bench.lane.record(replace(part, slots=np.array(indices)))
-        for slot, seat in joined:
-            label = Label(self._games[slot].cast.episode_id, self.recorder.first_env_index + slot, seat.agent)
-            if (trajectory := seat.bench.label(seat.index, label)) is not None and self.recorder.transcripts:
-                self.recorder.transcripts[slot].trajectories.append(trajectory)
-        for game, seat in left:
-            del game.seats[seat.life]
-            seat.bench.vacate(seat.index)
-            game.count(seat, seat.total)
+                left.append((game, agent))
+        for group, (rows, agent_slots) in by_group.items():
+            part = results.rows if len(by_group) == 1 else results.rows.take(np.array(rows))
+            group.collector.record(replace(part, slots=np.array(agent_slots)))
+        for slot, agent in joined:
+            episode_id = self._games[slot].assignment.episode_id
+            owner = _Owner(episode_id, self.recorder.first_env_index + slot, agent.name)
+            trajectory = agent.group.set_owner(agent.slot, owner)
+            if trajectory is not None and self.recorder.callback_episodes:
+                self.recorder.callback_episodes[slot].trajectories.append(trajectory)
+        for game, agent in left:
+            del game.agents[agent.number]
+            agent.group.release(agent.slot)
+            game.add_return(agent, agent.episode_return)
 
-    def _seat(self, game: _Game, turn: AgentStep, kind: AgentCodec) -> _Seat:
-        name = self._casting.policy_for(game.cast, turn.agent, kind.spec)
-        if name not in self._benches:
-            if len(self._benches) >= _MOST_POLICIES:
+    def _add_agent(self, game: "_Game", step: AgentStep, codec: AgentCodec) -> "_Agent":
+        name = self._mapper.policy_for(game.assignment, step.agent, codec.spec)
+        if name not in self._groups:
+            if len(self._groups) >= _MAX_POLICIES:
                 raise ConfigError(
-                    f"multi_agent.policy_mapping has given over {_MOST_POLICIES} policies: share some"
+                    f"multi_agent.policy_mapping has given over {_MAX_POLICIES} policies: share some"
                 )
-            policies = self._policies if name in self._policies.weights else game.cast.policies
-            weights = self._casting.weights_for(name, kind.spec, policies)
-            lane = self._new_lane(name, weights, self._policies.version, self._pool.size)
-            self._benches[name] = AgentSlots(
-                lane, kind if weights.spec == kind.spec else AgentCodec(weights.spec)
-            )
-        bench = self._benches[name]
-        if bench.kind.key != kind.key:
-            difference = bench.kind.spec.difference(kind.spec)
-            raise ConfigError(f"the agent {turn.agent!r} does not suit the policy {name!r}: {difference}")
-        game.seats[turn.life] = seat = _Seat(turn.life, turn.agent, bench, bench.occupy())
-        return seat
+            policies = self._policies if name in self._policies.weights else game.assignment.policies
+            weights = self._mapper.weights_for(name, codec.spec, policies)
+            collector = self._new_collector(name, weights, self._policies.version, self._pool.size)
+            policy_codec = codec if weights.spec == codec.spec else AgentCodec(weights.spec)
+            self._groups[name] = AgentSlots(collector, policy_codec)
+        group = self._groups[name]
+        if group.codec.key != codec.key:
+            difference = group.codec.spec.difference(codec.spec)
+            raise ConfigError(f"the agent {step.agent!r} does not suit the policy {name!r}: {difference}")
+        game.agents[step.life] = agent = _Agent(step.life, step.agent, group, group.acquire())
+        return agent
 
-    def _vacate(self, slots: Array) -> Iterator[_Seat]:
+    def _end_games(self, slots: Array) -> Iterator["_Agent"]:
+        """Yield each agent that was still playing, and then release its slot."""
         for slot in slots.tolist():
-            for seat in self._games.pop(slot).seats.values():
-                yield seat
-                seat.bench.vacate(seat.index)
+            for agent in self._games.pop(slot).agents.values():
+                yield agent
+                agent.group.release(agent.slot)
 
 
-def _stepless(label: Label) -> Episode:
-    return Episode(
-        id=label.episode_id, observations=None, actions=None, rewards=np.zeros(0), env_index=label.env_index
-    )
+class _Owner(Struct, gc=False):
+    """The env's episode and the agent that a trajectory belongs to."""
+
+    episode_id: int
+    env_index: int
+    agent: str
+
+    def empty_episode(self) -> Episode:
+        return Episode(
+            id=self.episode_id, observations=None, actions=None, rewards=np.zeros(0), env_index=self.env_index
+        )
+
+
+class AgentSlots:
+    """The group of agents that share a policy. Each has a slot in that policy's collector while it plays."""
+
+    def __init__(self, collector: PolicyCollector, codec: AgentCodec) -> None:
+        self.collector, self.codec = collector, codec
+        self._free = list(range(len(collector.recorder.latest)))
+        self._owners: dict[int, _Owner] = {}
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._owners
+
+    def acquire(self) -> int:
+        if not self._free:
+            size = len(self.collector.recorder.latest)
+            self._free = list(range(size, 2 * size))
+            self.collector.grow(2 * size)
+        return self._free.pop()
+
+    def release(self, slot: int) -> None:
+        self._free.append(slot)
+
+    def set_owner(self, slot: int, owner: _Owner) -> Episode | None:
+        """For the trajectory that has just begun in `slot`. Return it, if callbacks want it."""
+        recorder = self.collector.recorder
+        self._owners[recorder.episode_ids.item(slot)] = owner
+        return self._named(recorder.callback_episodes[slot], owner) if recorder.callback_episodes else None
+
+    def pop_chunks(self, *, as_episodes: bool) -> Iterator[tuple[Chunks, list[tuple[_Owner, Episode]]]]:
+        """Remove all that the collector holds, and the owners of the trajectories that have ended."""
+        if not self._owners:
+            return
+        for rollout in self.collector.pop_rollouts(self.collector.recorder.steps, as_episodes=as_episodes):
+            [(_, _, chunks)] = rollout.chunks
+            owners = [self._owners[key] for key in chunks.episode_ids.tolist()]
+            for key in chunks.episode_ids[chunks.ends != OPEN].tolist():
+                del self._owners[key]
+            trajectories = [(o, self._named(e, o)) for o, e in zip(owners, rollout.episodes, strict=False)]
+            yield replace(chunks, env_indices=np.array([owner.env_index for owner in owners])), trajectories
+
+    def _named(self, trajectory: Episode, owner: _Owner) -> Episode:
+        trajectory.agent, trajectory.env_index = owner.agent, owner.env_index
+        trajectory.policy = self.collector.name
+        return trajectory
+
+
+@dataclass(slots=True, eq=False)
+class _Agent:
+    number: int
+    """An agent that leaves a game and joins it again has the same name, and a new number."""
+    name: str
+    group: AgentSlots
+    slot: int
+    episode_return: float = 0.0
+
+
+@dataclass(slots=True, eq=False)
+class _Game:
+    assignment: GameAssignment
+    agents: dict[int, _Agent] = field(default_factory=dict)
+    to_act: list[_Agent] = field(default_factory=list)
+    returns: dict[str, float] = field(default_factory=dict)
+    """Of the trajectories that have ended, by policy."""
+    opponents_return: float = 0.0
+
+    def add_return(self, agent: _Agent, value: float) -> None:
+        if self.assignment.side is None or agent.name in self.assignment.side:
+            policy = agent.group.collector.name
+            self.returns[policy] = self.returns.get(policy, 0.0) + value
+        else:
+            self.opponents_return += value

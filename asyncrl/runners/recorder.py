@@ -10,7 +10,7 @@ from asyncrl.envs.spaces import Space
 from asyncrl.episodes.chunks import LARGE_BATCH_BYTES, Array, Chunks, Columns, take
 from asyncrl.episodes.episode import OPEN, End
 from asyncrl.policies.batched import PolicyOutput, blank_samples
-from asyncrl.runners.episode_hooks import Transcripts
+from asyncrl.runners.episode_hooks import CallbackEpisodes
 
 _MESSAGE_BYTES = 8 << 20
 _DROPPED = -1
@@ -21,8 +21,8 @@ _END_OF_OUTCOME[[TERMINATED, TRUNCATED]] = End.TERMINATED.code, End.TRUNCATED.co
 class Recorder:
     """A log with a row for each observation, in the order of arrival.
 
-    A row holds the observation, the reward that came with it, and later the decision made on it.
-    `take` sorts rows into chunks. It leaves the last row of each open episode, to begin its next chunk.
+    A row holds the observation, the reward that came with it, and later the action taken in it.
+    `pop_chunks` sorts rows into chunks, and leaves each open episode's last row to begin its next chunk.
     """
 
     def __init__(
@@ -31,40 +31,40 @@ class Recorder:
         slots: int,
         first_episode_id: int,
         first_env_index: int,
-        transcripts: Transcripts | None,
+        callback_episodes: CallbackEpisodes | None,
     ) -> None:
-        self.transcripts = transcripts
+        self.callback_episodes = callback_episodes
         self.steps = 0
         """The steps held."""
         self.latest = np.zeros(slots, np.intp)
         """The row of each slot's newest observation."""
         self.lengths = np.zeros(slots, np.int64)
-        """The steps of each slot's current episode, taken or held."""
+        """The steps of each slot's current episode, popped or held."""
         self.episode_ids = np.zeros(slots, np.int64)
-        self.next_episode_id, self.first_env_index = first_episode_id, first_env_index
+        self.next_episode_id = first_episode_id
+        self.first_env_index = first_env_index
         self._size = 0
-        self._arrivals, self._observations, self._inputs = Table(), Table(), Table()
-        self._decisions, self._actions, self._samples = Table(), Table(), Table()
-        # An episode may end before any decision is made, and its chunk needs these columns all the same.
+        self._arrivals, self._observations, self._inputs = _Table(), _Table(), _Table()
+        self._actions, self._samples, self._behaviour = _Table(), _Table(), _Table()
+        # An episode may end before any action is chosen, and its chunk needs these columns all the same.
         blank = {leaf.name: np.zeros((1, *leaf.shape), leaf.dtype) for leaf in actions.leaves}
-        self._write_decisions(
-            slice(1), PolicyOutput(blank, blank_samples(actions), np.zeros(1)), np.zeros(1, "f"), 0, 1
-        )
+        output = PolicyOutput(blank, blank_samples(actions), np.zeros(1))
+        self._write_actions(slice(1), output, np.zeros(1, "f"), version=0, size=1)
 
     def grow(self, slots: int) -> None:
-        self.latest, self.lengths, self.episode_ids = (
-            np.resize(a, slots) for a in (self.latest, self.lengths, self.episode_ids)
-        )
+        self.latest = np.resize(self.latest, slots)
+        self.lengths = np.resize(self.lengths, slots)
+        self.episode_ids = np.resize(self.episode_ids, slots)
 
     def add(self, results: Results, inputs: Columns) -> None:
         """Log new observations, and what the connectors changed."""
-        slots, is_step = results.slots, results.outcomes != STARTED
+        slots = results.slots
+        is_step = results.outcomes != STARTED
         steps = int(np.count_nonzero(is_step))
         lengths = (self.lengths[slots] + 1) * is_step
         if started := len(slots) - steps:
-            self.episode_ids[slots[~is_step]] = np.arange(
-                self.next_episode_id, self.next_episode_id + started
-            )
+            first_id = self.next_episode_id
+            self.episode_ids[slots[~is_step]] = np.arange(first_id, first_id + started)
             self.next_episode_id += started
         start, stop = self._size, self._size + len(slots)
         rows = slice(start, stop)
@@ -80,25 +80,26 @@ class Recorder:
         self._arrivals.write(rows, arrivals, stop)
         self._observations.write(rows, results.observations, stop)
         self._inputs.write(rows, inputs, stop)
-        self.latest[slots], self.lengths[slots] = np.arange(start, stop), lengths
-        self._size, self.steps = stop, self.steps + steps
-        if self.transcripts is not None:
-            self.transcripts.arrived(results, self.episode_ids, self.first_env_index)
+        self.latest[slots] = np.arange(start, stop)
+        self.lengths[slots] = lengths
+        self._size = stop
+        self.steps += steps
+        if self.callback_episodes is not None:
+            self.callback_episodes.add(results, self.episode_ids, self.first_env_index)
 
     def inputs(self, rows: Array) -> tuple[Columns, Array]:
         """What the policy takes for these rows, and their masks."""
-        return take(self._observations.columns | self._inputs.columns, rows), self._arrivals["mask"].take(
-            rows, 0
-        )
+        inputs = take(self._observations.columns | self._inputs.columns, rows)
+        return inputs, self._arrivals["mask"].take(rows, 0)
 
-    def add_decisions(self, rows: Array, decisions: PolicyOutput, log_probs: Array, version: int) -> None:
-        """Complete the rows that were acted on. This must come before the next `take`."""
-        self._write_decisions(rows, decisions, log_probs, version, self._size)
+    def add_actions(self, rows: Array, output: PolicyOutput, log_probs: Array, version: int) -> None:
+        """Complete the rows that were acted on. This must come before the next `pop_chunks`."""
+        self._write_actions(rows, output, log_probs, version, self._size)
 
     def end(self, slots: Array, end: End, *, drop: bool = False) -> None:
         """End these slots' episodes at their newest observations, or `drop` the steps that are still held."""
-        if self.transcripts is not None:
-            self.transcripts.end(slots, end)
+        if self.callback_episodes is not None:
+            self.callback_episodes.end(slots, end)
         if not drop:
             self._arrivals["end"][self.latest[slots]] = end.code
             return
@@ -106,7 +107,8 @@ class Recorder:
         for episode_id in self.episode_ids[slots]:
             first, *rest = np.flatnonzero(episodes == episode_id)
             self._arrivals["end"][first] = end.code
-            episodes[rest], self._arrivals["is_step"][rest] = _DROPPED, False
+            self._arrivals["is_step"][rest] = False
+            episodes[rest] = _DROPPED
             self.steps -= len(rest)
 
     def failed_steps(self, slots: Array, reward: float) -> Results:
@@ -120,17 +122,15 @@ class Recorder:
             masks=self._arrivals["mask"][rows],
         )
 
-    def take(self, steps: int) -> Iterator[Chunks]:
+    def pop_chunks(self, steps: int) -> Iterator[Chunks]:
         """Remove the oldest `steps` steps, as chunks in groups of a few megabytes. Exhaust the iterator."""
         if not self._size:
             return
         arrivals = self._arrivals
-        self._decisions.make_room(self._size)  # a multi-agent env's own steps have no decisions
-        cut = (
-            self._size
-            if steps >= self.steps
-            else int(np.flatnonzero(arrivals["is_step"][: self._size])[steps])
-        )
+        self._behaviour.make_room(self._size)  # a multi-agent env's own steps have no actions
+        cut = self._size
+        if steps < self.steps:
+            cut = int(np.flatnonzero(arrivals["is_step"][:cut])[steps])
         episodes = arrivals["episode"][:cut]
         order = np.argsort(episodes, kind="stable")[np.count_nonzero(episodes == _DROPPED) :]
         firsts = np.flatnonzero(np.diff(episodes[order], prepend=_DROPPED))
@@ -151,12 +151,12 @@ class Recorder:
         arrivals["is_step"][:cut] = False
         self._keep(np.concatenate([np.sort(last_rows[is_open]), np.arange(cut, self._size)]))
 
-    def _write_decisions(
-        self, rows: Array | slice, decisions: PolicyOutput, log_probs: Array, version: int, size: int
+    def _write_actions(
+        self, rows: Array | slice, output: PolicyOutput, log_probs: Array, version: int, size: int
     ) -> None:
-        self._decisions.write(rows, {"log_prob": log_probs, "version": np.array([version])}, size)
-        self._actions.write(rows, decisions.actions, size)
-        self._samples.write(rows, decisions.samples, size)
+        self._behaviour.write(rows, {"log_prob": log_probs, "version": np.array([version])}, size)
+        self._actions.write(rows, output.actions, size)
+        self._samples.write(rows, output.samples, size)
 
     def _chunks(self, rows: Array, counts: Array) -> Chunks:
         arrivals, stops = self._arrivals, counts.cumsum()
@@ -173,26 +173,20 @@ class Recorder:
             masks=arrivals["mask"].take(rows, 0),
             actions=take(self._actions.columns, acted_on),
             samples=take(self._samples.columns, acted_on),
-            log_probs=self._decisions["log_prob"][acted_on],
-            versions=self._decisions["version"][acted_on],
+            log_probs=self._behaviour["log_prob"][acted_on],
+            versions=self._behaviour["version"][acted_on],
             rewards=arrivals["reward"][arrived],
         )
 
     def _keep(self, rows: Array) -> None:
-        for table in (
-            self._arrivals,
-            self._observations,
-            self._inputs,
-            self._decisions,
-            self._actions,
-            self._samples,
-        ):
+        tables = self._arrivals, self._observations, self._inputs, self._actions, self._samples
+        for table in (*tables, self._behaviour):
             table.keep(rows, self._size)
         self.latest = np.searchsorted(rows, self.latest)
         self._size = len(rows)
 
 
-class Table:
+class _Table:
     """Takes its columns' names, shapes and dtypes from the first rows that it is given."""
 
     def __init__(self) -> None:

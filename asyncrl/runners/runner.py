@@ -32,9 +32,8 @@ from asyncrl.events import Event
 from asyncrl.live import SlotStatus
 from asyncrl.policies.mapping import PolicyMapper
 from asyncrl.policies.weights import SINGLE_POLICY, PolicyWeights, Weights
-from asyncrl.runners.acting import Actor, Stage
-from asyncrl.runners.collector import Collector, EncodedRollout, PolicyCollector, Rollout
-from asyncrl.runners.episode_hooks import Transcripts, Watcher
+from asyncrl.runners.collector import Collector, EncodedRollout, InferenceThread, PolicyCollector, Rollout
+from asyncrl.runners.episode_hooks import CallbackEpisodes, EpisodeHooks
 from asyncrl.runners.multi_agent import MultiAgentCollector
 from asyncrl.runners.rate_limiter import RateLimiter
 from asyncrl.runners.recorder import Recorder
@@ -47,37 +46,53 @@ _LAST_CALLBACKS_S = 1.0
 
 
 class EpisodeListener(Protocol):
-    def finished(self, slot: int, score: EpisodeResult) -> None:
+    def finished(self, slot: int, result: EpisodeResult) -> None:
         """The episode in this slot came to its own end."""
 
-    def interrupted(self, slot: int, score: EpisodeResult, end: End) -> None:
-        """A fault cut it short. `score` is what it had earned by then, with any penalty."""
+    def interrupted(self, slot: int, result: EpisodeResult, end: End) -> None:
+        """A fault cut it short. `result` is what it had earned by then, with any penalty."""
 
 
 class Runner:
-    """The moves that training, evaluation and sampling are made of. The caller decides when to make them.
+    """Steps a pool of envs with a collector's actions. Each tick is `wait`, `receive`, `reset` and `act`.
 
-    A subclass, given as `runners.runner_class`, can add to any of them.
+    Training, evaluation and sampling each have their own loop of ticks. A subclass, given as
+    `runners.runner_class`, can extend any of these methods.
     """
 
     def __init__(
         self, config: Config, pool: EnvPool, collector: Collector, policies: PolicyWeights, hooks: Hooks
     ) -> None:
-        self.pool, self.collector, self.recorder = pool, collector, collector.recorder
-        self.policies, self.hooks = policies, hooks
+        self.pool, self.collector, self.policies, self.hooks = pool, collector, policies, hooks
+        self.recorder = collector.recorder
         self.listener: EpisodeListener | None = None
         self.states = np.full(pool.size, DOWN, np.uint8)
-        self.is_waiting = False
-        self._watcher = self.recorder.transcripts and Watcher(hooks, self.recorder.transcripts)
+        self.lockstep = config.deterministic
+        self.is_vector = pool.spec.width > 1
+        """Whether each env has several slots, which can only be seeded and stepped together."""
+        self.is_waiting = self._has_submitted = False
+        self._env_slots = np.arange(pool.size).reshape(-1, pool.spec.width)
+        episodes = self.recorder.callback_episodes
+        self._episode_hooks = episodes and EpisodeHooks(hooks, episodes)
         self._returns = np.zeros(pool.size)
-        self._faults, self.lockstep = config.faults, config.deterministic
+        self._faults = config.faults
 
     @property
     def steps_in_flight(self) -> int:
         return int(np.count_nonzero(self.states == STEPPING))
 
+    def wake(self) -> None:
+        """Make the current or the next `wait` return."""
+        self.pool.wake.set()
+
     async def wait(self) -> None:
-        """Wait until there may be something to receive. A deterministic run waits for every env."""
+        """Wait until there may be something to receive. A deterministic run waits for every env.
+
+        It blocks only after `act`. Before that there may be work to do, and nothing in flight to end a wait.
+        """
+        if not self._has_submitted:
+            self.wake()
+        self._has_submitted = False
         self.is_waiting = True
         await self.pool.wait()
         while not self.pool.failed and (self.pool.gathering or (self.lockstep and not self.pool.settled)):
@@ -88,15 +103,23 @@ class Runner:
 
     async def receive(self) -> Results:
         """Record all that has come back from the envs, and return it."""
-        results, notices = self.pool.collect()
+        results, changes = self.pool.collect()
         if len(results.slots):
             await self._record(results)
-        for notice in sorted(notices, key=lambda notice: notice.slots.start):
-            await self._apply(notice)
+        for change in sorted(changes, key=lambda change: change.slots.start):
+            await self._apply(change)
         return results
 
     def slots(self, state: int) -> Array:
         return np.equal(self.states, state).nonzero()[0]
+
+    def whole_envs(self, mask: Array) -> Array:
+        """Widen a mask over the slots to all the slots of each env that it touches."""
+        return mask[self._env_slots].any(1).repeat(self.pool.spec.width) if self.is_vector else mask
+
+    def slots_by_env(self, mask: Array) -> Array:
+        """A row of slots for each env in a mask of whole envs."""
+        return self._env_slots.compress(mask[:: self.pool.spec.width], 0)
 
     def reset(self, slots: Array, seeds: Array | int = NO_SEED) -> None:
         if len(slots):
@@ -118,34 +141,34 @@ class Runner:
         return waiting[np.isin(waiting // width, begun)]
 
     async def act(self, slots: Array) -> None:
-        """Choose actions for these slots, and send every queued command on its way."""
+        """Choose actions for these slots, and submit every queued command."""
         if len(slots):
             self.states[slots] = STEPPING
-            if self._watcher:
-                await self._watcher.announce(slots)
-            self.pool.step(slots, await self.collector.decide(slots))
+            if self._episode_hooks:
+                await self._episode_hooks.start(slots)
+            self.pool.step(slots, await self.collector.choose_actions(slots))
         self.pool.submit()
+        self._has_submitted = True
 
     async def load(self, policies: PolicyWeights) -> None:
         await self.collector.load(policies)
         self.policies = policies
 
-    def take(self, steps: int, *, as_episodes: bool = False) -> Iterator[Rollout]:
+    def pop_rollouts(self, steps: int, *, as_episodes: bool = False) -> Iterator[Rollout]:
         """Remove the oldest `steps` recorded steps. The iterator must be exhausted."""
-        return self.collector.take(steps, as_episodes=as_episodes)
+        return self.collector.pop_rollouts(steps, as_episodes=as_episodes)
 
     async def abandon(self, slots: Array) -> None:
         """End these slots' episodes, so that they can be reset. None may have an env call in progress."""
-        playing = slots[self.states[slots] >= WAITING]
+        running = slots[self.states[slots] >= WAITING]
         self.states[slots[self.states[slots] != DOWN]] = IDLE
-        if len(playing):
-            self.collector.end(playing, End.ABANDONED)
-            await self._tell_of_ends(playing)
+        if len(running):
+            self.collector.end(running, End.ABANDONED)
+            await self._fire_end_hooks(running)
 
     async def start_afresh(self) -> None:
-        """Let the calls in progress finish, abandon every open episode, and forget all that is recorded."""
+        """Let the calls in progress finish, abandon every open episode, and discard the recorded steps."""
         self.listener = None
-        self.pool.wake.set()
         while True:
             await self.wait()
             await self.receive()
@@ -153,114 +176,115 @@ class Runner:
             # A VectorEnv leaves a command unanswered until all of its slots have one.
             if not np.isin(self.states, (RESETTING, STEPPING)).any() or self.pool.settled:
                 break
+            self._has_submitted = True
         await self.abandon(np.arange(self.pool.size))
-        self.discard()
-
-    def discard(self) -> None:
-        """Forget the recorded steps."""
-        for _ in self.take(self.recorder.steps):
+        for _ in self.pop_rollouts(self.recorder.steps):
             pass
 
     async def close(self) -> None:
         """Tell the callbacks that the episodes which are still open have been abandoned."""
-        if self._watcher:
-            await self._watcher.abandon_all()
+        if self._episode_hooks:
+            await self._episode_hooks.abandon_all()
 
-    def _score(self, slot: int, penalty: float | None = None) -> EpisodeResult:
-        length, env_index = self.recorder.lengths.item(slot), self.recorder.first_env_index + slot
-        score = EpisodeResult(self._returns.item(slot), length, self.pool.final_info(slot), env_index)
-        self.collector.complete(slot, score, penalty)
-        return score
+    def _episode_result(self, slot: int, penalty: float | None = None) -> EpisodeResult:
+        length = self.recorder.lengths.item(slot)
+        env_index = self.recorder.first_env_index + slot
+        result = EpisodeResult(self._returns.item(slot), length, self.pool.final_info(slot), env_index)
+        self.collector.complete_result(slot, result, penalty)
+        return result
 
     async def _record(self, results: Results) -> None:
-        slots, is_step = results.slots, results.outcomes != STARTED
+        slots = results.slots
+        is_step = results.outcomes != STARTED
         self.collector.record(results)
         self._returns[slots] = (self._returns[slots] + results.rewards) * is_step
         self.states[slots] = WAITING
         ended = slots[results.outcomes >= TERMINATED]
         if len(ended):
             self.states[ended] = IDLE
-        if self._watcher:
-            await self._watcher.stepped(slots[is_step])
+        if self._episode_hooks:
+            await self._episode_hooks.step(slots[is_step])
         for slot in ended.tolist():
-            score = self._score(slot)
-            if self._watcher:
-                score.metrics |= await self._watcher.ended(slot)
+            result = self._episode_result(slot)
+            if self._episode_hooks:
+                result.metrics |= await self._episode_hooks.end(slot)
             if self.listener is not None:
-                self.listener.finished(slot, score)
+                self.listener.finished(slot, result)
 
-    async def _apply(self, notice: EnvChange) -> None:
-        slots = np.arange(notice.slots.start, notice.slots.stop)
-        if notice.end is not None:
-            await self._interrupt(slots[self.states[slots] >= WAITING], notice.end, notice.planned)
+    async def _apply(self, change: EnvChange) -> None:
+        slots = np.arange(change.slots.start, change.slots.stop)
+        if change.end is not None:
+            await self._interrupt(slots[self.states[slots] >= WAITING], change.end, change.planned)
             self.states[slots] = DOWN
             return
         self.states[slots] = IDLE
-        for hook in ("on_env_created", "on_env_restarted")[: 1 + notice.after_fault]:
-            await self.hooks.fire(hook, self.pool.env_index(notice.slots.start))
+        env_index = self.pool.env_index(change.slots.start)
+        await self.hooks.fire("on_env_created", env_index)
+        if change.after_fault:
+            await self.hooks.fire("on_env_restarted", env_index)
 
     async def _interrupt(self, slots: Array, end: End, planned: bool) -> None:
         if not len(slots):
             return
-        if self._watcher:  # an episode may be cut short before its first action, and is recorded all the same
-            await self._watcher.announce(slots)
+        if self._episode_hooks:  # an episode that is cut short before its first action is recorded too
+            await self._episode_hooks.start(slots)
         # An abandoned episode did nothing wrong: it only shared a host with the env that did.
         treatment = "keep" if end is End.ABANDONED else self._faults.interrupted_episodes
         failed = (self.states[slots] == STEPPING) & (treatment == "terminate")
         if self.listener is not None and not planned:
             for slot, is_failed in zip(slots.tolist(), failed.tolist(), strict=True):
-                self.listener.interrupted(slot, self._score(slot, is_failed * self._faults.penalty), end)
+                result = self._episode_result(slot, self._faults.penalty if is_failed else 0.0)
+                self.listener.interrupted(slot, result, end)
         if failed.any():
             self.collector.terminate(slots[failed], self._faults.penalty)
-            if self._watcher:
-                await self._watcher.stepped(slots[failed])
+            if self._episode_hooks:
+                await self._episode_hooks.step(slots[failed])
         self.collector.end(slots[~failed], end, drop=treatment == "drop")
-        await self._tell_of_ends(slots)
+        await self._fire_end_hooks(slots)
 
-    async def _tell_of_ends(self, slots: Array) -> None:
-        if self._watcher:
+    async def _fire_end_hooks(self, slots: Array) -> None:
+        if self._episode_hooks:
             for slot in slots.tolist():
-                await self._watcher.ended(slot)
+                await self._episode_hooks.end(slot)
 
 
 @asynccontextmanager
 async def open_runner(
     config: Config,
-    roster: EnvIdentities,
+    identities: EnvIdentities,
     pool: EnvPool,
     policies: PolicyWeights,
     device: torch.device,
     hooks: Hooks,
 ) -> AsyncIterator[Runner]:
     """Raises `ConfigError` if the policies were made for other spaces than the pool's."""
-    random, recorders = np.random.default_rng(roster.seed_for(Stream.ACTING)), count()
+    random = np.random.default_rng(identities.seed_for(Stream.ACTING))
+    recorders = count()
     greedy = pool.in_evaluation and config.evaluation.greedy
-    casting = (
-        None
-        if pool.spec.agents is None
-        else PolicyMapper(config, pool.spec, in_evaluation=pool.in_evaluation)
-    )
+    mapper = None
+    if pool.spec.agents is not None:
+        mapper = PolicyMapper(config, pool.spec, in_evaluation=pool.in_evaluation)
 
     def new_recorder(spec: EnvSpec, slots: int) -> Recorder:
         # The ids of one recorder count up from a random start, so they differ from all others.
-        first_id = derive_seed(roster.seed_for(Stream.EPISODE_IDS), next(recorders)) << 32
-        transcripts = Transcripts(spec, in_evaluation=pool.in_evaluation) if hooks.watch_episodes else None
-        return Recorder(spec.action, slots, first_id, pool.first_slot, transcripts)
+        first_id = derive_seed(identities.seed_for(Stream.EPISODE_IDS), next(recorders)) << 32
+        episodes = CallbackEpisodes(spec, in_evaluation=pool.in_evaluation) if hooks.wants_episodes else None
+        return Recorder(spec.action, slots, first_id, pool.first_slot, episodes)
 
-    def new_lane(name: str, weights: Weights, version: int, slots: int) -> PolicyCollector:
-        draws = not greedy or (casting is not None and casting.is_random(name))
-        actor = Actor(weights, slots, stage, random if draws else None)
-        return PolicyCollector(actor, new_recorder(weights.spec, slots), version, name)
+    def new_collector(name: str, weights: Weights, version: int, slots: int) -> PolicyCollector:
+        explores = not greedy or (mapper is not None and mapper.is_random(name))
+        recorder = new_recorder(weights.spec, slots)
+        return PolicyCollector(name, weights, version, recorder, thread, random if explores else None)
 
-    with WorkerThread("actor") as thread:
-        stage = Stage(device, thread)
+    with WorkerThread("inference") as worker:
+        thread = InferenceThread(device, worker)
         collector: Collector
-        if casting is None:
-            collector = new_lane(SINGLE_POLICY, _solo(policies, pool), policies.version, pool.size)
+        if mapper is None:
+            weights = _single_agent_weights(policies, pool)
+            collector = new_collector(SINGLE_POLICY, weights, policies.version, pool.size)
         else:
-            collector = MultiAgentCollector(
-                pool, new_recorder(pool.spec, pool.size), casting, policies, new_lane
-            )
+            recorder = new_recorder(pool.spec, pool.size)
+            collector = MultiAgentCollector(pool, recorder, mapper, policies, new_collector)
         runner = runner_class(config)(config, pool, collector, policies, hooks)
         try:
             yield runner
@@ -283,7 +307,7 @@ def check_single_agent(config: Config) -> None:
         )
 
 
-def _solo(policies: PolicyWeights, pool: EnvPool) -> Weights:
+def _single_agent_weights(policies: PolicyWeights, pool: EnvPool) -> Weights:
     if SINGLE_POLICY not in policies.weights or policies.roles:
         raise ConfigError(
             "the env has one agent, and the policies are a multi-agent run's: pick one by its name"
@@ -310,7 +334,7 @@ class RunnerHandle(Protocol):
 
     def slots(self) -> list[SlotStatus]: ...
 
-    async def ask(self, errand: EnvCall) -> list[Any]: ...
+    async def ask(self, call: EnvCall) -> list[Any]: ...
 
 
 @dataclass
@@ -325,32 +349,31 @@ class RunnerChannels:
     hooks: Hooks
     emit: Callable[[Event], None]
     join: Callable[[RunnerHandle], AbstractContextManager[None]]
-    """Entered once the first env is built, and left when the runner is done for."""
+    """Entered once the first env is built, and left when the runner stops or fails."""
     busy: Stopwatch
     sent: int = 0
 
 
 async def work(
-    config: Config, launcher: Launcher, device: torch.device, roster: EnvIdentities, channels: RunnerChannels
+    config: Config, launcher: Launcher, device: torch.device, envs: EnvIdentities, channels: RunnerChannels
 ) -> None:
-    """One life of a runner. It runs until it is cancelled, or fails."""
-    async with open_pool(config, roster, launcher, channels.emit) as pool:
+    """Open a training runner and its envs, and run it until it is cancelled or fails."""
+    async with open_pool(config, envs, launcher, channels.emit) as pool:
         pool.allow_interruptions()
         with channels.join(pool):
-            async with open_runner(
-                config, roster, pool, await channels.policies.get(), device, channels.hooks
-            ) as runner:
+            policies = await channels.policies.get()
+            async with open_runner(config, envs, pool, policies, device, channels.hooks) as runner:
                 runner.listener = channels.listener
                 try:
-                    await _feed(runner, channels)
+                    await _training_loop(runner, channels)
                 finally:
                     channels.busy.set(False)
 
 
-async def _feed(runner: Runner, channels: RunnerChannels) -> None:
-    recorder, rate_limiter, gate = runner.recorder, channels.rate_limiter, channels.gate
-    runner.pool.wake.set()
-    with rate_limiter.account(runner.pool.wake) as account:
+async def _training_loop(runner: Runner, channels: RunnerChannels) -> None:
+    recorder, limiter, gate = runner.recorder, channels.rate_limiter, channels.gate
+    as_episodes = channels.hooks.wants("on_sample_end")
+    with limiter.account(runner.pool.wake) as steps:
         while True:
             channels.busy.set(False)
             await runner.wait()
@@ -358,33 +381,28 @@ async def _feed(runner: Runner, channels: RunnerChannels) -> None:
             channels.busy.set(True)
             await runner.receive()
             in_flight = runner.steps_in_flight
-            rate_limiter.update(account, in_flight=in_flight, held=recorder.steps)
+            limiter.update(steps, in_flight=in_flight, held=recorder.steps)
 
             # No await may come between this check and the allowance, which is for the newest weights.
             while (policies := channels.policies.value) is not None and policies is not runner.policies:
                 await runner.load(policies)
             if gate.closed:
-                runner.pool.wake.set()
                 continue
             # In lockstep, a reset waits like a step, or it would race with the update for its normaliser.
-            if rate_limiter.allowance or not runner.lockstep:
+            if limiter.allowance or not runner.lockstep:
                 runner.reset(runner.slots(IDLE))
-            slots = runner.next_to_act(rate_limiter.allowance)
+            slots = runner.next_to_act(limiter.allowance)
             in_flight += len(slots)  # claimed before the await, during which other runners ask too
-            rate_limiter.update(account, in_flight=in_flight, held=recorder.steps)
+            limiter.update(steps, in_flight=in_flight, held=recorder.steps)
             await runner.act(slots)
 
-            while rate_limiter.due and recorder.steps:
+            while limiter.sendable and recorder.steps:
                 channels.busy.set(False)
-                async with rate_limiter.sending:
-                    for harvest in runner.take(
-                        rate_limiter.due, as_episodes=channels.hooks.wants("on_sample_end")
-                    ):
-                        delivery = harvest.encoded()
-                        await channels.hooks.fire("on_sample_end", harvest.episodes)
-                        await channels.queue.send(delivery, steps=delivery.env_steps, size=delivery.size)
-                        channels.sent += delivery.env_steps
-                        rate_limiter.update(
-                            account, in_flight=in_flight, held=recorder.steps, sent=delivery.env_steps
-                        )
+                async with limiter.send_lock:
+                    for rollout in runner.pop_rollouts(limiter.sendable, as_episodes=as_episodes):
+                        encoded, sent = rollout.encoded(), rollout.env_steps
+                        await channels.hooks.fire("on_sample_end", rollout.episodes)
+                        await channels.queue.send(encoded, steps=sent, size=encoded.size)
+                        channels.sent += sent
+                        limiter.update(steps, in_flight=in_flight, held=recorder.steps, sent=sent)
                         await anyio.lowlevel.checkpoint()

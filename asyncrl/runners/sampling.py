@@ -12,7 +12,7 @@ class Sampler:
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self._is_torn = False
+        self._is_broken = False
 
     async def sample(self, *, num_steps: int | None = None, num_episodes: int | None = None) -> list[Episode]:
         """Return exactly `num_steps` steps, or exactly `num_episodes` ended episodes.
@@ -24,15 +24,14 @@ class Sampler:
         count = num_episodes if num_steps is None else num_steps
         if (num_steps is None) == (num_episodes is None) or not isinstance(count, int) or count < 1:
             raise ConfigError("sample() takes either num_steps or num_episodes, a whole number of 1 or more")
-        if self._is_torn:
+        if self._is_broken:
             raise AsyncRLError(
                 "an earlier sample() was broken off in the middle of a step: open a new runner"
             )
-        self._runner.pool.wake.set()
         try:
             episodes = await (self._episodes(count) if num_steps is None else self._steps(count))
         except BaseException:  # while it waits for the envs, it may be cancelled at no cost
-            self._is_torn = not self._runner.is_waiting
+            self._is_broken = not self._runner.is_waiting
             raise
         await self._runner.hooks.fire("on_sample_end", episodes)
         return episodes
@@ -43,9 +42,9 @@ class Sampler:
             await runner.wait()
             await runner.receive()
             if runner.recorder.steps >= count:
-                return self._take(count)
+                return self._pop_episodes(count)
             allowance = max(0, count - runner.recorder.steps - runner.steps_in_flight)
-            if runner.pool.spec.width > 1:  # a VectorEnv steps only as a whole
+            if runner.is_vector:
                 runner.reset(runner.slots(IDLE))
                 await runner.act(runner.next_to_act(allowance))
                 continue
@@ -53,26 +52,25 @@ class Sampler:
             waiting = runner.slots(WAITING)
             allowance = max(0, allowance - len(runner.slots(RESETTING)))
             runner.reset(runner.slots(IDLE)[: max(0, allowance - len(waiting))])
-            turns = np.where(runner.recorder.lengths[waiting] > 0, runner.recorder.latest[waiting], -1)
-            await runner.act(waiting[np.argsort(turns)[:allowance]])
+            order = np.where(runner.recorder.lengths[waiting] > 0, runner.recorder.latest[waiting], -1)
+            await runner.act(waiting[np.argsort(order)[:allowance]])
 
     async def _episodes(self, count: int) -> list[Episode]:
         runner = self._runner
         await runner.start_afresh()
-        first_id, is_vector = runner.recorder.next_episode_id, runner.pool.spec.width > 1
+        first_id = runner.recorder.next_episode_id
         while True:
             started = runner.recorder.next_episode_id - first_id
             open_ids = runner.recorder.episode_ids[runner.states >= WAITING]
             if started >= count and (open_ids >= first_id + count).all():
-                return [
-                    episode for episode in self._take(runner.recorder.steps) if episode.id < first_id + count
-                ]
+                return [e for e in self._pop_episodes(runner.recorder.steps) if e.id < first_id + count]
             # The rest of a VectorEnv has to step along, in episodes that are not returned.
-            wanted = None if is_vector else max(0, count - started - len(runner.slots(RESETTING)))
+            wanted = None if runner.is_vector else max(0, count - started - len(runner.slots(RESETTING)))
             runner.reset(runner.slots(IDLE)[:wanted])
             await runner.act(runner.slots(WAITING))
             await runner.wait()
             await runner.receive()
 
-    def _take(self, steps: int) -> list[Episode]:
-        return [episode for part in self._runner.take(steps, as_episodes=True) for episode in part.episodes]
+    def _pop_episodes(self, steps: int) -> list[Episode]:
+        rollouts = self._runner.pop_rollouts(steps, as_episodes=True)
+        return [episode for rollout in rollouts for episode in rollout.episodes]

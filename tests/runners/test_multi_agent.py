@@ -9,16 +9,10 @@ from asyncrl.learner import with_snapshot
 from asyncrl.runs.checkpoints.files import Checkpoints
 from tests import games
 from tests.conftest import cli, logged, small
+from tests.runners.test_sampling import INLINE, sample
 
 pytestmark = pytest.mark.anyio
-INLINE = {"env_mode": "inline"}
 MODES = {"process": games.relay, "inline": games.relay, "task": games.async_relay}
-LIVES = [
-    ("a", 0, 6, "truncated"),
-    ("b", 0, 2, "terminated"),
-    ("b", 4, 2, "truncated"),
-    ("c", 3, 3, "truncated"),
-]
 
 
 def assert_true_to_relay(trajectory):
@@ -30,12 +24,13 @@ def assert_true_to_relay(trajectory):
 
 
 @pytest.mark.parametrize("mode", MODES)
-async def test_each_life_of_each_agent_is_one_trajectory(mode):
-    async with asyncrl.open_runner(small(MODES[mode], runners={"env_mode": mode})) as runner:
-        episodes = await runner.sample(num_episodes=7)
+async def test_an_agent_has_one_trajectory_each_time_that_it_joins(mode):
+    episodes = await sample(small(MODES[mode], runners={"env_mode": mode}), num_episodes=7)
     assert [(len(episode), episode.end) for episode in episodes] == [(6, "truncated")] * 7
     for episode in episodes:
-        assert sorted((t.agent, t.observations[0, 2], len(t), t.end) for t in episode.trajectories) == LIVES
+        found = sorted((t.agent, t.observations[0, 2], len(t), t.end) for t in episode.trajectories)
+        assert [row[:3] for row in found] == [("a", 0, 6), ("b", 0, 2), ("b", 4, 2), ("c", 3, 3)]
+        assert [row[3] for row in found] == ["truncated", "terminated", "truncated", "truncated"]
         assert {t.agent: t.policy for t in episode.trajectories} == {"a": "a", "b": "a", "c": "c"}
         assert episode.rewards.sum() == sum(t.rewards.sum() for t in episode.trajectories) + 6 * 0.5
         for trajectory in episode.trajectories:
@@ -47,18 +42,17 @@ async def test_agents_come_and_go_on_chunk_boundaries_and_leave_no_bookkeeping()
         parts = [part for _ in range(6 * 20) for part in await runner.sample(num_steps=1)]
         collector = runner._runner.collector
         assert not collector._games
-        assert all(bench.is_empty for bench in collector._benches.values())
-    lives = {}
+        assert all(group.is_empty for group in collector._groups.values())
+    lengths = {}
     for trajectory in (trajectory for part in parts for trajectory in part.trajectories):
         assert_true_to_relay(trajectory)
-        assert trajectory.start == lives.get((trajectory.policy, trajectory.id), 0)
-        lives[trajectory.policy, trajectory.id] = trajectory.start + len(trajectory)
-    assert sorted(lives.values()) == sorted([6, 2, 2, 3] * 20)
+        assert trajectory.start == lengths.get((trajectory.policy, trajectory.id), 0)
+        lengths[trajectory.policy, trajectory.id] = trajectory.start + len(trajectory)
+    assert sorted(lengths.values()) == sorted([6, 2, 2, 3] * 20)
 
 
 async def test_in_turns_the_losers_last_move_is_terminal_and_costs_one():
-    async with asyncrl.open_runner(small("classic/tictactoe-v3", runners=INLINE)) as runner:
-        episodes = await runner.sample(num_episodes=30)
+    episodes = await sample(small("classic/tictactoe-v3", runners=INLINE), num_episodes=30)
     outcomes = set()
     for episode in episodes:
         first, second = sorted(episode.trajectories, key=lambda trajectory: trajectory.agent)
@@ -69,32 +63,19 @@ async def test_in_turns_the_losers_last_move_is_terminal_and_costs_one():
             assert env.last()[0]["action_mask"][action]
             env.step(action)
         for trajectory in (first, second):
-            assert trajectory.rewards.tolist() == [0] * (len(trajectory) - 1) + [
-                env.rewards[trajectory.agent]
-            ]
+            assert trajectory.rewards[-1] == env.rewards[trajectory.agent]
+            assert not trajectory.rewards[:-1].any()
             assert trajectory.end == "terminated"
         outcomes.add(second.rewards[-1])
     assert outcomes >= {-1, 1}
 
 
-@pytest.mark.parametrize(
-    ("env", "kinds"),
-    [
-        (games.relay, ["crash", "nan", "segfault"]),
-        (games.async_relay, ["crash", "nan"]),
-        (games.tictactoe, ["crash", "nan"]),
-    ],
-)
-async def test_faults_end_only_the_game(env, kinds, batches):
-    faults = [
-        {"kind": kind, "phase": phase, "probability": 0.03} for kind in kinds for phase in ("step", "reset")
-    ]
-    config = small(
-        env,
-        env_config={"faults": faults},
-        evaluation={"interval_steps": 10**6, "duration": 3},
-        stop={"env_steps": 384},
-    )
+@pytest.mark.parametrize("env", [games.relay, games.async_relay, games.tictactoe])
+async def test_faults_end_only_the_game(env, batches):
+    kinds = ["crash", "nan", "segfault"] if env is games.relay else ["crash", "nan"]
+    faults = [{"kind": k, "phase": phase, "probability": 0.03} for k in kinds for phase in ("step", "reset")]
+    evaluation = {"interval_steps": 10**6, "duration": 3}
+    config = small(env, env_config={"faults": faults}, evaluation=evaluation, stop={"env_steps": 384})
     summary = await asyncrl.train(config)
     assert (summary.env_steps, summary.env_restarts > 0, summary.eval_return is None) == (384, True, False)
     assert {"exception", "bad_data"} <= {fault["kind"] for fault in logged("env_fault")}
@@ -108,14 +89,10 @@ async def test_faults_end_only_the_game(env, kinds, batches):
 
 @pytest.mark.parametrize("treatment", ["drop", "terminate"])
 async def test_the_other_treatments_of_an_interrupted_game(treatment):
-    settings = {
-        "env_config": {"faults": [{"at_call": 2, "lives": 1}]},
-        "faults": {"interrupted_episodes": treatment, "penalty": -7},
-    }
-    async with asyncrl.open_runner(
-        small(games.relay, runners={"num_envs": 1, **INLINE}, **settings)
-    ) as runner:
-        [episode] = await runner.sample(num_episodes=1)
+    faults = {"interrupted_episodes": treatment, "penalty": -7}
+    env_config = {"faults": [{"at_call": 2, "lives": 1}]}
+    config = small(games.relay, runners={"num_envs": 1, **INLINE}, env_config=env_config, faults=faults)
+    [episode] = await sample(config, num_episodes=1)
     expected = [([], "crashed")] * 2 if treatment == "drop" else [([-7], "terminated")] * 2
     assert [(t.rewards[1:].tolist(), t.end) for t in episode.trajectories] == expected
 
@@ -123,9 +100,8 @@ async def test_the_other_treatments_of_an_interrupted_game(treatment):
 @pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
 async def test_separate_and_frozen_policies_train_resume_load_and_export(algorithm):
     def config(**overrides):
-        settings = {"name": algorithm, "batch_steps": 64} | (
-            {"warmup_steps": 0} if algorithm == "dqn" else {}
-        )
+        warmup = {"warmup_steps": 0} if algorithm == "dqn" else {}
+        settings = {"name": algorithm, "batch_steps": 64, **warmup}
         return asyncrl.Config(
             env=games.relay, algorithm=settings, runners={"num_envs": 4, **INLINE}, device="cpu", **overrides
         )
@@ -137,11 +113,8 @@ async def test_separate_and_frozen_policies_train_resume_load_and_export(algorit
         await asyncrl.train(config(run_dir="run", multi_agent=multi_agent, stop={"env_steps": steps}))
         teams.append({name: policy.snapshot().state for name, policy in asyncrl.load_policy("run").items()})
     key = "network.actor.output.weight"
-    assert {name: (teams[0][name][key] == state[key]).all() for name, state in teams[1].items()} == {
-        "lead": False,
-        "rest": False,
-        "c": True,
-    }
+    unchanged = {name: (teams[0][name][key] == state[key]).all() for name, state in teams[1].items()}
+    assert unchanged == {"lead": False, "rest": False, "c": True}
     assert (teams[1]["c"][key] == asyncrl.load_policy("donor")["c"].snapshot().state[key]).all()
     for metrics in (logged("progress")[-1]["metrics"], logged("evaluation")[-1]["metrics"]):
         assert 216 <= metrics["return/lead"] <= 222
@@ -175,37 +148,27 @@ async def test_a_mapping_function_holds_for_each_episode():
         return agent if agent == "c" else ("even", "odd")[episode_id % 2]
 
     config = small(games.relay, runners=INLINE, multi_agent={"policy_mapping": mapping})
-    async with asyncrl.open_runner(config) as runner:
-        for episode in await runner.sample(num_episodes=6):
-            assert {t.policy for t in episode.trajectories} == {"c", mapping("a", episode.id)}
+    for episode in await sample(config, num_episodes=6):
+        assert {t.policy for t in episode.trajectories} == {"c", mapping("a", episode.id)}
     await asyncrl.train(config)
     assert sorted(asyncrl.load_policy("run")) == ["c", "even", "odd"]
 
 
 async def test_self_play_learns_from_one_side_against_a_bounded_pool_that_survives_resume(batches):
     settings = {"multi_agent": {"self_play": True, "pool_size": 3, "snapshot_batches": 1}, "runners": INLINE}
+    settings["evaluation"] = {"interval_steps": 10**6}
     pools = []
     for steps in (320, 384):
-        await asyncrl.train(
-            small(
-                "classic/tictactoe-v3",
-                stop={"env_steps": steps},
-                evaluation={"interval_steps": 10**6},
-                **settings,
-            )
-        )
+        await asyncrl.train(small("classic/tictactoe-v3", stop={"env_steps": steps}, **settings))
         stored = Checkpoints(Path("run")).latest(pytest.fail).policies
-        pools.append(
-            {name: bytes(policy.state["network.actor.output.weight"].data) for name, policy in stored.items()}
-        )
+        pools.append({name: bytes(p.state["network.actor.output.weight"].data) for name, p in stored.items()})
     assert [len(pool) for pool in pools] == [4, 4]
     assert {"player@0", "player@6"} < pools[1].keys()
     assert all(pools[0][name] == pools[1][name] for name in pools[0].keys() & pools[1].keys() - {"player"})
     assert 0.35 < sum(batch.steps for batch in batches) / 384 < 0.65
     result = logged("evaluation")[-1]
-    assert result["return_mean"] == pytest.approx(
-        result["metrics"]["games/won"] - result["metrics"]["games/lost"]
-    )
+    won, lost = result["metrics"]["games/won"], result["metrics"]["games/lost"]
+    assert result["return_mean"] == pytest.approx(won - lost)
 
     config = small("classic/tictactoe-v3", runners=INLINE, evaluation={"opponent": "run"})
     mirror = await asyncrl.evaluate(config, asyncrl.load_policy("run"))
@@ -231,37 +194,26 @@ def test_the_pool_stays_spread_over_the_run():
     ],
 )
 async def test_pettingzoos_generated_agents_train(name):
-    config = small(
-        f"pettingzoo.test.example_envs.generated_agents_{name}",
-        runners={"num_envs": 2, **INLINE},
-        stop={"env_steps": 192},
-    )
+    env = f"pettingzoo.test.example_envs.generated_agents_{name}"
+    config = small(env, runners={"num_envs": 2, **INLINE}, stop={"env_steps": 192})
     assert (await asyncrl.train(config)).updates == 3
-    # The one that puts masks in its observations draws them at random, and so some allow nothing.
+    # The one that puts masks in its observations samples them at random, and so some allow nothing.
     assert all("mask_obs" in name and "is empty" in fault["message"] for fault in logged("env_fault"))
     assert not logged("runner_restart")
     assert len(asyncrl.load_policy("run")) > 1
 
 
-def test_check_walks_a_multi_agent_env():
+def test_check_plays_a_multi_agent_env():
     result = cli("check", "classic/tictactoe-v3")
     assert (result.returncode, "player_2" in result.stdout, "masked" in result.stdout) == (0, True, True)
 
 
 async def test_agents_that_vanish_in_turns_keep_their_rewards_whatever_their_names():
-    config = small(
-        games.Abrupt,
-        runners=INLINE,
-        multi_agent={"policy_mapping": str},
-        evaluation={"opponent": "random"},
-        model={"memory": "lstm"},
-    )
-    async with asyncrl.open_runner(config) as runner:
-        [episode] = await runner.sample(num_episodes=1)
-    assert [(t.policy, t.rewards.tolist(), t.end) for t in episode.trajectories] == [
-        ("player", [-1], "terminated"),
-        ("opponent", [5], "terminated"),
-    ]
+    settings = {"multi_agent": {"policy_mapping": str}, "evaluation": {"opponent": "random"}}
+    config = small(games.Abrupt, runners=INLINE, model={"memory": "lstm"}, **settings)
+    [episode] = await sample(config, num_episodes=1)
+    found = [(t.policy, t.rewards.tolist(), t.end) for t in episode.trajectories]
+    assert found == [("player", [-1], "terminated"), ("opponent", [5], "terminated")]
     await asyncrl.train(config)
     result = await asyncrl.evaluate(config, asyncrl.load_policy("run"))
     won, lost = result.metrics["games/won"], result.metrics["games/lost"]

@@ -37,7 +37,7 @@ class Model:
                 runner.in_flight += min(limiter.allowance, ENVS - runner.in_flight)
                 update()
                 yield
-                while sent := min(limiter.due, runner.held):
+                while sent := min(limiter.sendable, runner.held):
                     rest_of_batch = self.batch_steps - self.sent % self.batch_steps
                     assert sent <= rest_of_batch <= sum(r.held for r in self.runners)
                     self.sent += sent
@@ -46,7 +46,7 @@ class Model:
                     yield
                 while not runner.wake.is_set():
                     assert not (limiter.allowance and runner.in_flight < ENVS), "it could issue a step"
-                    assert not (limiter.due and runner.held), "it could send"
+                    assert not (limiter.sendable and runner.held), "it could send"
                     yield
                 runner.wake.clear()
 

@@ -31,7 +31,7 @@ class Model:
             rows = self.recorder.latest[acting]
             seen = self.recorder.inputs(rows)[0]["observation"]
             output = PolicyOutput({"action": seen + 1}, {"action": seen + 2}, seen)
-            self.recorder.add_decisions(rows, output, -seen, self.clock)
+            self.recorder.add_actions(rows, output, -seen, self.clock)
         version, values = self.clock, []
         outcomes = [outcome if self.open[s] else STARTED for s, outcome in zip(slots, outcomes, strict=True)]
         for slot, outcome in zip(slots, outcomes, strict=True):
@@ -57,7 +57,7 @@ class Model:
 
     def pop(self, count):
         steps = []
-        for chunks in self.recorder.take(count):
+        for chunks in self.recorder.pop_chunks(count):
             seen, rows = chunks.observations["observation"], chunks.step_rows
             assert len(seen) == chunks.steps + len(chunks.lengths)
             np.testing.assert_equal((chunks.inputs["input"], chunks.masks[:, 0]), (-seen, seen % 2))
