@@ -1,36 +1,33 @@
-"""How evaluation scores episodes that faults interrupt, and what else could make it a matter of luck."""
+"""How evaluation counts episodes that faults interrupt, and what else could make it a matter of luck."""
 
 import pytest
 
 import asyncrl
-from asyncrl.envs.spaces import describe
-from asyncrl.policies.weights import PolicySpec
 from tests import quirks
 from tests.conftest import FOREVER, logged, next_event, small
+from tests.evaluation.test_evaluation import untrained
+from tests.runners.test_sampling import INLINE
 
 pytestmark = pytest.mark.anyio
 
-INLINE = {"env_mode": "inline"}
-
 
 def always(action):
-    policy = asyncrl.Policy(describe(quirks.Cue.observation_space, quirks.Cue.action_space), PolicySpec(), 0)
+    policy = untrained(quirks.Cue)
     [bias] = [parameter for parameter in policy.network.parameters() if parameter.shape == (2,)]
     bias[action] = 100
     return policy
 
 
-@pytest.mark.parametrize(
-    ("faults", "score"), [({}, 3), ({"interrupted_episodes": "terminate", "penalty": -5}, -2)]
-)
-async def test_a_fault_that_recurs_is_the_episodes_result(faults, score):
+@pytest.mark.parametrize("faults", [{}, {"interrupted_episodes": "terminate", "penalty": -5}])
+async def test_a_fault_that_recurs_is_the_episodes_result(faults):
+    crash_return = -2 if faults else 3
     config = small(quirks.Diverges, runners=INLINE, faults=faults, evaluation={"interval_steps": 10**9})
     summary = await asyncrl.train(config)
     [result] = logged("evaluation")
     assert result["status"] == "complete"
     rate = summary.eval_crash_rate
     assert 0 < rate < 1
-    assert summary.eval_return == pytest.approx(rate * score + (1 - rate) * 10)
+    assert summary.eval_return == pytest.approx(rate * crash_return + (1 - rate) * 10)
     assert result["crashed_episodes"] <= 3 * 10 * rate
     assert asyncrl.load_policy("run", best=True).version == 4
 
@@ -44,7 +41,7 @@ async def test_a_policy_that_crashes_does_not_beat_one_that_never_does():
 
 
 @pytest.mark.parametrize("mode", ["process", "inline"])
-async def test_an_env_that_draws_from_global_generators_evaluates_the_same_each_time(mode):
+async def test_an_env_that_uses_global_generators_evaluates_the_same_each_time(mode):
     configs = [
         small(quirks.GlobalRandom, runners={"env_mode": mode}, evaluation={"num_envs": n}) for n in (1, 4, 4)
     ]

@@ -11,10 +11,12 @@ from tests.conftest import FOREVER, logged, next_event, small, until
 pytestmark = pytest.mark.anyio
 
 
+def untrained(env):
+    return asyncrl.Policy(describe(env.observation_space, env.action_space), PolicySpec(), 0)
+
+
 async def evaluate(env, like=None, **settings):
-    like = like or env
-    policy = asyncrl.Policy(describe(like.observation_space, like.action_space), PolicySpec(), 0)
-    return await asyncrl.evaluate(small(env, **settings), policy)
+    return await asyncrl.evaluate(small(env, **settings), untrained(like or env))
 
 
 async def test_the_result_does_not_depend_on_the_slots_or_on_faults():
@@ -54,15 +56,10 @@ async def test_an_endless_or_hung_env_times_out_while_training_goes_on(env, trou
         second = await next_event(trainer, "evaluation", lambda event: event.time > first.time)
         warning = await next_event(trainer, "warning")
     assert second.env_steps > first.env_steps + 64  # those in between were skipped
-    assert (first.status, first.episodes, first.unfinished_episodes, first.return_mean) == (
-        "timeout",
-        0,
-        2,
-        None,
-    )
-    assert all(
-        word in warning.message for word in ("0.6 s", "timeout_s", "steps", "max_episode_steps", "num_envs")
-    )
+    assert (first.status, first.return_mean) == ("timeout", None)
+    assert (first.episodes, first.unfinished_episodes) == (0, 2)
+    for word in ("0.6 s", "timeout_s", "steps", "max_episode_steps", "num_envs"):
+        assert word in warning.message
     with pytest.raises(asyncrl.ConfigError, match="no best checkpoint"):
         asyncrl.load_policy("run", best=True)
 
@@ -87,18 +84,11 @@ async def test_episodes_that_cannot_be_finished_are_not_replaced_by_short_ones()
     assert 0 < result.crash_rate < 1
 
 
-async def test_a_hang_in_an_evaluation_that_gives_way_does_not_hold_up_the_final_one(ledger):
-    settings = {
-        "interval_steps": 64,
-        "duration": 1,
-        "env_config": {"faults": [{"kind": "stall", "lives": 1}]},
-    }
-    config = small(
-        toys.faulty,
-        env_config={"ledger": ledger, "step_s": 0.005},
-        evaluation=settings,
-        stop={"env_steps": 640},
-    )
+async def test_a_hang_in_a_cancelled_evaluation_does_not_hold_up_the_final_one(ledger):
+    stalls = {"faults": [{"kind": "stall", "lives": 1}]}
+    settings = {"interval_steps": 64, "duration": 1, "env_config": stalls}
+    slow = {"ledger": ledger, "step_s": 0.005}
+    config = small(toys.faulty, env_config=slow, evaluation=settings, stop={"env_steps": 640})
     assert (await asyncrl.train(config)).eval_return == 3
     assert not logged("env_fault")
 
@@ -108,7 +98,7 @@ async def test_a_mistake_in_the_evaluation_env_is_found_at_the_start():
         await asyncrl.train(small(toys.Constant, evaluation={"env_config": {"lenght": 3}}))
 
 
-async def test_in_turn_every_interval_is_evaluated_and_so_is_the_end():
+async def test_when_not_parallel_every_interval_is_evaluated_and_so_is_the_end():
     settings = {"interval_steps": 100, "parallel": False, "env_config": {"length": 7}}
     summary = await asyncrl.train(small(toys.Ledger, evaluation=settings, stop={"env_steps": 448}))
     results = logged("evaluation")
@@ -119,12 +109,8 @@ async def test_in_turn_every_interval_is_evaluated_and_so_is_the_end():
 
 
 async def test_the_best_checkpoint_is_the_snapshot_that_met_the_target():
-    config = small(
-        "CartPole-v1",
-        algorithm={"batch_steps": 512, "epochs": 8},
-        evaluation={"interval_steps": 512},
-        stop={"eval_return": 100, "env_steps": 100_000},
-    )
+    settings = {"algorithm": {"batch_steps": 512, "epochs": 8}, "evaluation": {"interval_steps": 512}}
+    config = small("CartPole-v1", stop={"eval_return": 100, "env_steps": 100_000}, **settings)
     summary = await asyncrl.train(config)
     best = asyncrl.load_policy("run", best=True)
     assert (summary.stop_reason, best.version * 512) == ("eval_return", logged("evaluation")[-1]["env_steps"])
@@ -146,14 +132,14 @@ async def test_evaluating_on_request_during_and_after_the_run():
 
 def scheduled(speed_meanwhile, length_s, until_s):
     """When the evaluations begin, for a training of 1,000 steps a second."""
-    schedule, steps, seconds, starts = EvaluationTimer(None, 0), 0, 0.0, []
+    timer, steps, seconds, starts = EvaluationTimer(None, 0), 0, 0.0, []
     while seconds < until_s:
         steps, seconds = steps + 100, seconds + 0.1
-        if schedule.due(steps, seconds):
+        if timer.due(steps, seconds):
             starts.append(seconds)
-            schedule.begin(steps, seconds)
+            timer.begin(steps, seconds)
             steps, seconds = steps + round(1000 * speed_meanwhile * length_s), seconds + length_s
-            schedule.end(steps, seconds)
+            timer.end(steps, seconds)
     return starts
 
 
@@ -164,19 +150,11 @@ def test_by_default_evaluation_costs_training_a_twentieth_of_its_time(speed_mean
 
 
 async def test_it_is_greedy_by_default_and_leaves_the_normaliser_alone(ledger):
-    policy = asyncrl.Policy(
-        describe(toys.Ledger.observation_space, toys.Ledger.action_space), PolicySpec(), 0
-    )
-    for greedy in (True, False):
-        await asyncrl.evaluate(
-            small(toys.Ledger, env_config={"ledger": ledger}, evaluation={} if greedy else {"greedy": False}),
-            policy,
-        )
+    policy = untrained(toys.Ledger)
+    for greedy, settings in ((True, {}), (False, {"greedy": False})):
+        await asyncrl.evaluate(small(toys.Ledger, env_config={"ledger": ledger}, evaluation=settings), policy)
         steps = toys.read_ledger(ledger, "step")
-        assert (
-            all(step["action"] == pytest.approx(policy.act(step["at"])[0], abs=1e-6) for step in steps)
-            == greedy
-        )
+        assert all(s["action"] == pytest.approx(policy.act(s["at"])[0], abs=1e-6) for s in steps) == greedy
 
 
 async def test_a_result_counts_the_restarts_of_its_runner():
@@ -189,9 +167,5 @@ async def test_a_result_counts_the_restarts_of_its_runner():
             await super().act(slots)
 
     result = await evaluate(toys.Constant, runners={"runner_class": Brittle})
-    assert (result.status, result.return_mean, result.healthy_runners, result.runner_restarts) == (
-        "complete",
-        5,
-        1,
-        1,
-    )
+    assert (result.status, result.return_mean) == ("complete", 5)
+    assert (result.healthy_runners, result.runner_restarts) == (1, 1)

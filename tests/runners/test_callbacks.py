@@ -7,12 +7,12 @@ import pytest
 import asyncrl
 from tests import games, toys
 from tests.conftest import FOREVER, logged, next_event, small
+from tests.runners.test_sampling import INLINE, sample
 
 pytestmark = pytest.mark.anyio
-INLINE = {"env_mode": "inline"}
 
 
-class Diary(asyncrl.Callbacks):
+class CallLog(asyncrl.Callbacks):
     def __init__(self):
         self.episodes, self.calls, self.ended = defaultdict(str), Counter(), []
 
@@ -65,12 +65,8 @@ class Counting(asyncrl.Connector):
 
 
 def trajectories(episodes):
-    return [
-        trajectory
-        for episode in episodes
-        for trajectory in episode.trajectories or [episode]
-        if trajectory.observations is not None
-    ]
+    parts = [part for episode in episodes for part in episode.trajectories or [episode]]
+    return [part for part in parts if part.observations is not None]
 
 
 @pytest.mark.parametrize("calls", ["E5", "S1 S9 S31", "S7 E3 S11 E1"])
@@ -78,70 +74,54 @@ def trajectories(episodes):
 @pytest.mark.parametrize("num_envs", [1, 3])
 @pytest.mark.parametrize("env", [toys.faulty, games.relay])
 async def test_counts_are_exact(env, num_envs, flaky, calls):
-    diary, connector = Diary(), Counting()
+    log, connector = CallLog(), Counting()
     faults = [{"probability": 0.08}, {"phase": "reset", "probability": 0.1}] * flaky
-    config = small(
-        env,
-        env_config={"faults": faults},
-        runners={"num_envs": num_envs, **INLINE},
-        callbacks=[diary],
-        connectors={"env_to_policy": [connector]},
-    )
+    settings = {"callbacks": [log], "connectors": {"env_to_policy": [connector]}}
+    config = small(env, env_config={"faults": faults}, runners={"num_envs": num_envs, **INLINE}, **settings)
     parts = []
     async with asyncrl.open_runner(config) as runner:
         for call in calls.split():
-            count, created = int(call[1:]), len(diary.episodes)
-            sample = await runner.sample(**{"num_steps" if call[0] == "S" else "num_episodes": count})
-            parts += sample
+            count, created = int(call[1:]), len(log.episodes)
+            new = await runner.sample(**{"num_steps" if call[0] == "S" else "num_episodes": count})
+            parts += new
             if call[0] == "S":
-                assert sum(map(len, sample)) == count
+                assert sum(map(len, new)) == count
             else:
-                assert len(sample) == len(diary.episodes) - created == count
-                assert all(story.endswith("e") for story in diary.episodes.values())
+                assert len(new) == len(log.episodes) - created == count
+                assert all(hooks.endswith("e") for hooks in log.episodes.values())
             steps = Counter()
             for part in parts:
                 steps[part.id] += len(part)
-            assert {key: story.count(".") for key, story in diary.episodes.items()} == steps
-            assert all(re.fullmatch(r"cs\.*e?", story) for story in diary.episodes.values())
+            assert {key: hooks.count(".") for key, hooks in log.episodes.items()} == steps
+            assert all(re.fullmatch(r"cs\.*e?", hooks) for hooks in log.episodes.values())
             if call[0] == "E":
-                assert connector.rows == sum(len(trajectory) + 1 for trajectory in trajectories(diary.ended))
+                assert connector.rows == sum(len(trajectory) + 1 for trajectory in trajectories(log.ended))
     if env is toys.faulty:
-        assert connector.rows == sum(map(len, parts)) + len(diary.episodes)
-    assert diary.calls["sampled"] == sum(map(len, parts))
+        assert connector.rows == sum(map(len, parts)) + len(log.episodes)
+    assert log.calls["sampled"] == sum(map(len, parts))
 
 
 @pytest.mark.parametrize("env", [toys.faulty, games.relay])
 async def test_a_callbacks_episode_is_the_one_that_is_sampled(env):
-    diary = Diary()
-    config = small(env, env_config={"length": 70}, callbacks=[diary], runners=INLINE)
+    log = CallLog()
+    config = small(env, env_config={"length": 70}, callbacks=[log], runners=INLINE)
     async with asyncrl.open_runner(config) as runner:
         sampled = await runner.sample(num_episodes=5)
 
-    def plain(episodes):
-        return sorted(
-            (
-                t.id,
-                t.agent,
-                t.env_index,
-                t.end,
-                t.observations.tolist(),
-                t.actions.tolist(),
-                t.rewards.tolist(),
-            )
-            for t in trajectories(episodes)
-        )
+    def plain(t):
+        arrays = t.observations, t.actions, t.rewards
+        return t.id, t.agent, t.env_index, t.end, [array.tolist() for array in arrays]
 
-    assert plain(diary.ended) == plain(sampled)
+    assert sorted(map(plain, trajectories(log.ended))) == sorted(map(plain, trajectories(sampled)))
 
 
-async def test_a_run_tells_of_everything_and_reports_custom_metrics():
-    diary = Diary()
+async def test_a_run_fires_every_hook_and_reports_custom_metrics():
+    log = CallLog()
     faults = [{"at_call": 5, "slots": [1], "lives": 1}]
     evaluation = {"interval_steps": 10**6, "duration": 2, "num_envs": 1}
-    await asyncrl.train(
-        small(toys.faulty, env_config={"faults": faults}, callbacks=[diary], evaluation=evaluation)
-    )
-    assert diary.calls == {
+    config = small(toys.faulty, env_config={"faults": faults}, callbacks=[log], evaluation=evaluation)
+    await asyncrl.train(config)
+    assert log.calls == {
         "env": 4 + 1 + 1,
         "restart": 1,
         "sampled": 256,
@@ -149,7 +129,7 @@ async def test_a_run_tells_of_everything_and_reports_custom_metrics():
         "evaluation": 1,
         "checkpoint": len(logged("checkpoint")),
     }
-    assert sum(episode.in_evaluation for episode in diary.ended) == 2
+    assert sum(episode.in_evaluation for episode in log.ended) == 2
     metrics = logged("progress")[-1]["metrics"]
     assert (metrics["custom/double"], metrics["custom/updates"]) == (6, 4)
     assert logged("evaluation")[0]["metrics"]["custom/double"] == 6
@@ -174,17 +154,15 @@ async def test_the_users_runner_class_wins(env):
             Mine.acted += len(slots)
             await super().act(slots)
 
-    async with asyncrl.open_runner(small(env, runners={"runner_class": Mine, **INLINE})) as runner:
-        await runner.sample(num_steps=17)
+    await sample(small(env, runners={"runner_class": Mine, **INLINE}), num_steps=17)
     assert Mine.acted == 17
 
 
 async def test_in_training_too_each_observation_passes_the_connectors_once(batches):
     connector = Counting()
     await asyncrl.train(small(toys.Ledger, deterministic=True, connectors={"env_to_policy": connector}))
-    assert connector.rows == len(
-        {tuple(row) for batch in batches for row in batch.observations["observation"]}
-    )
+    observations = {tuple(row) for batch in batches for row in batch.observations["observation"]}
+    assert connector.rows == len(observations)
 
 
 async def test_a_cancelled_sample_goes_on_or_says_that_it_cannot():
@@ -193,9 +171,8 @@ async def test_a_cancelled_sample_goes_on_or_says_that_it_cannot():
             scope.cancel()
             await anyio.sleep_forever()
 
-    config = small(
-        toys.faulty_async, env_config={"latency_s": 0.05}, callbacks=Stuck, runners={"num_envs": 1}
-    )
+    slow = {"latency_s": 0.05}
+    config = small(toys.faulty_async, env_config=slow, callbacks=Stuck, runners={"num_envs": 1})
     async with asyncrl.open_runner(config) as runner:
         with anyio.move_on_after(0):
             await runner.sample(num_steps=2)
@@ -213,9 +190,8 @@ async def test_the_last_checkpoints_callback_may_evaluate():
                 leaving.append(await trainer.evaluate())
 
     leaving = []
-    async with asyncrl.open_trainer(
-        small(toys.Constant, callbacks=Last, runners=INLINE, stop=FOREVER)
-    ) as trainer:
+    config = small(toys.Constant, callbacks=Last, runners=INLINE, stop=FOREVER)
+    async with asyncrl.open_trainer(config) as trainer:
         await next_event(trainer, "progress")
         leaving.append(True)
     assert leaving[-1].return_mean == 5

@@ -16,13 +16,9 @@ pytestmark = pytest.mark.anyio
 
 @pytest.mark.parametrize(("runners", "lag"), [(1, 0), (3, 0), (1, 1), (3, 2)])
 async def test_every_step_is_trained_on_once_in_whole_batches(runners, lag, ledger, batches):
-    config = small(
-        toys.Ledger,
-        env_config={"ledger": ledger, "length": 11},
-        algorithm={"batch_steps": 50, "max_policy_lag": lag},
-        runners={"num_envs": 7, "num_env_runners": runners},
-        stop={"env_steps": 480},
-    )
+    settings = {"algorithm": {"batch_steps": 50, "max_policy_lag": lag}, "stop": {"env_steps": 480}}
+    settings["runners"] = {"num_envs": 7, "num_env_runners": runners}
+    config = small(toys.Ledger, env_config={"ledger": ledger, "length": 11}, **settings)
     summary = await asyncrl.train(config)
     assert (summary.env_steps, summary.updates, summary.episode_return) == (500, 10, 11)
     assert [batch.steps for batch in batches] == [50] * 10
@@ -44,23 +40,14 @@ async def test_log_probabilities_are_those_of_the_actions_as_sampled(batches):
 async def test_runners_block_behind_a_stalled_learner(queue, monkeypatch):
     release, update = threading.Event(), Learner._update
     monkeypatch.setattr(Learner, "_update", lambda self, parts: release.wait() and update(self, parts))
-    config = small(
-        toys.Ledger,
-        algorithm={"max_policy_lag": 5},
-        runners=queue,
-        faults={"step_timeout_s": 0.5},
-        stop={"env_steps": 640},
-    )
+    settings = {"algorithm": {"max_policy_lag": 5}, "faults": {"step_timeout_s": 0.5}}
+    config = small(toys.Ledger, runners=queue, stop={"env_steps": 640}, **settings)
     async with asyncrl.open_trainer(config) as trainer:
         try:
-            runner_group = trainer._training.runner_group
-            await until(
-                lambda: (
-                    runner_group.queue.statistics().send_blocked_s > 0.8
-                    or runner_group.rate_limiter.held_back.seconds > 0.8
-                )
-            )
-            assert runner_group.rate_limiter.env_steps <= (3 * 64 + 4 if queue else 6 * 64)
+            group = trainer._training.runner_group
+            limiter = group.rate_limiter
+            await until(lambda: max(group.queue.statistics().send_blocked_s, limiter.held_back.seconds) > 0.8)
+            assert limiter.env_steps <= (3 * 64 + 4 if queue else 6 * 64)
         finally:
             release.set()
         assert (await trainer.wait()).updates == 10
@@ -68,13 +55,8 @@ async def test_runners_block_behind_a_stalled_learner(queue, monkeypatch):
 
 
 async def test_an_endless_episode_streams_at_flat_memory():
-    config = small(
-        toys.Ledger,
-        env_config={"length": None},
-        algorithm={"batch_steps": 512},
-        runners={"num_envs": 64},
-        stop=FOREVER,
-    )
+    settings = {"algorithm": {"batch_steps": 512}, "runners": {"num_envs": 64}, "stop": FOREVER}
+    config = small(toys.Ledger, env_config={"length": None}, **settings)
     async with asyncrl.open_trainer(config) as trainer:
         await until(lambda: trainer.policy.version >= 2)
         tracemalloc.start()
@@ -91,9 +73,8 @@ async def test_an_endless_episode_streams_at_flat_memory():
 
 async def test_a_stuck_env_holds_nobody_up():
     faults = [{"kind": "stall", "at_call": 2, "slots": [1]}]
-    summary = await asyncrl.train(
-        small(toys.faulty, env_config={"faults": faults}, runners={"envs_per_host": 1})
-    )
+    config = small(toys.faulty, env_config={"faults": faults}, runners={"envs_per_host": 1})
+    summary = await asyncrl.train(config)
     assert (summary.updates, summary.env_restarts) == (4, 0)
     assert not logged("env_fault")
 
@@ -114,9 +95,8 @@ async def test_a_failed_runner_restarts_while_the_other_goes_on(ledger, monkeypa
         await next_event(trainer, "progress", lambda e: (e.runner_restarts, e.healthy_runners) == (1, 2))
     assert "the runner broke" in restart.traceback
     contexts = [entry["context"] for entry in toys.read_ledger(ledger, "create")]
-    assert {c["worker_index"] for c in contexts if c["recreated_worker"] and c["restarts"]} == {
-        restart.worker_index
-    }
+    recreated = {c["worker_index"] for c in contexts if c["recreated_worker"] and c["restarts"]}
+    assert recreated == {restart.worker_index}
     assert_in_ledger(batches.episodes, ledger)
-    reborn = [b.versions[b.observations["observation"][b.step_rows, 1] > 0] for b in batches]
-    assert np.concatenate(reborn).min() >= 2
+    after_restart = [b.versions[b.observations["observation"][b.step_rows, 1] > 0] for b in batches]
+    assert np.concatenate(after_restart).min() >= 2
