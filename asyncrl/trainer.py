@@ -32,8 +32,10 @@ T = TypeVar("T")
 class Trainer:
     """A run in progress. Get one from `open_trainer`, and use it from tasks on the same event loop."""
 
-    def __init__(self, config: Config, life: Lifecycle, training: "Training") -> None:
-        self._config, self._life, self._training = config, life, training
+    def __init__(self, config: Config, lifecycle: Lifecycle, training: "Training") -> None:
+        self._config = config
+        self._life = lifecycle
+        self._training = training
         self._error_seen = False
 
     @property
@@ -69,7 +71,7 @@ class Trainer:
         result = await self._while_running(self._training.evaluate)
         if result is None:
             result = await evaluate(self._config, self.policy)
-            result = replace(result, env_steps=self._training.state.env_steps)
+            result = replace(result, env_steps=self._training.learner.state.env_steps)
         return result
 
     async def call_envs(self, method: str, /, *args: Any, keep: bool = False, **keywords: Any) -> list[Any]:
@@ -78,10 +80,8 @@ class Trainer:
         With `keep`, every env that is built later gets the latest such call too. Raises `EnvError` if the
         method raises, which is not a fault of the env.
         """
-        errand = partial(call_method, method, args, keywords)
-        return await self._training.runner_group.curriculum.run(
-            errand, keep_as=f"{method}()" if keep else None
-        )
+        call = partial(call_method, method, args, keywords)
+        return await self._training.runner_group.curriculum.run(call, keep_as=f"{method}()" if keep else None)
 
     async def set_env_value(self, name: str, value: Any) -> None:
         """Set an attribute of every training env, now and after each restart.
@@ -131,12 +131,13 @@ async def open_trainer(config: Config) -> AsyncIterator[Trainer]:
         raise ConfigError(
             f"expected an asyncrl.Config, such as Config(env='CartPole-v1'), not {config!r:.60}"
         )
-    life, failure = Lifecycle(config), None
+    lifecycle = Lifecycle(config)
+    failure = None
     async with anyio.create_task_group() as group:
-        group.start_soon(life.run)
-        await life.ready.wait()
-        if life.training is not None and not life.over.is_set():
-            trainer = Trainer(config, life, life.training)
+        group.start_soon(lifecycle.run)
+        await lifecycle.ready.wait()
+        if lifecycle.training is not None and not lifecycle.over.is_set():
+            trainer = Trainer(config, lifecycle, lifecycle.training)
             try:
                 yield trainer
             except anyio.get_cancelled_exc_class():
@@ -145,8 +146,8 @@ async def open_trainer(config: Config) -> AsyncIterator[Trainer]:
                 failure = error
             trainer.stop()
             if trainer._error_seen:
-                life.error = None
-    if failure := failure or life.error:
+                lifecycle.error = None
+    if failure := failure or lifecycle.error:
         raise failure
 
 
@@ -171,9 +172,8 @@ async def open_runner(config: Config, policy: "Policy | Team | None" = None) -> 
     """Sample episodes with no learner and no run folder, from a fresh policy unless one is given."""
     async with open_launcher(config) as launcher:
         standalone = await run_in_thread(importlib.import_module, "asyncrl.runs.standalone")
-        async with standalone.open_sampler(
-            config, launcher, None if policy is None else policy.policies()
-        ) as sampler:
+        policies = None if policy is None else policy.policies()
+        async with standalone.open_sampler(config, launcher, policies) as sampler:
             yield sampler
 
 

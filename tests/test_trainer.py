@@ -15,7 +15,7 @@ from jupyter_client.manager import start_new_kernel
 
 import asyncrl
 from tests import toys
-from tests.conftest import FOREVER, ROOT, logged, next_event, small, until
+from tests.conftest import FOREVER, ROOT, logged, next_event, python, small, until
 
 pytestmark = pytest.mark.anyio
 
@@ -197,6 +197,10 @@ async def test_the_hosts_default_dtype_does_not_matter():
         assert (await asyncrl.train(config)).updates == 4
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def test_importing_the_trainer_does_not_import_torch():
+    assert python("-c", "import sys, asyncrl.trainer; print('torch' in sys.modules)").stdout == "False\n"
 
 
 async def test_training_off_the_main_thread():

@@ -13,40 +13,39 @@ from asyncrl.live import STATUS_FILE, Command, CommandBox, Status
 from asyncrl.runs.usage import UsageMeter
 
 _INTERVAL_S = 0.5
-_SLOTS_AN_INTERVAL = 256
+_MANY_SLOTS = 256
 
 
 class ControlServer:
     def __init__(self, run_dir: Path, meter: UsageMeter) -> None:
-        self._path, self._box, self._meter = run_dir / STATUS_FILE, CommandBox(run_dir), meter
+        self._path = run_dir / STATUS_FILE
+        self._inbox = CommandBox(run_dir)
+        self._meter = meter
 
     async def serve(
-        self, read: Callable[[], Status], obey: Callable[[Command], Coroutine[Any, Any, None]]
+        self, read: Callable[[], Status], handle: Callable[[Command], Coroutine[Any, Any, None]]
     ) -> None:
         """Runs until it is cancelled, and leaves the last status behind."""
-        with WorkerThread("desk") as thread:
+        with WorkerThread("control") as thread:
             try:
                 with suppress(OSError):
-                    await thread.run(self._box.open)
+                    await thread.run(self._inbox.open)
                 async with anyio.create_task_group() as group:
                     while True:
                         status = read()
                         for command in await thread.run(self._exchange, status):
-                            group.start_soon(obey, command)
-                        await anyio.sleep(_INTERVAL_S * (1 + (len(status.slots) > _SLOTS_AN_INTERVAL)))
+                            group.start_soon(handle, command)
+                        await anyio.sleep(2 * _INTERVAL_S if len(status.slots) > _MANY_SLOTS else _INTERVAL_S)
             finally:
                 with anyio.CancelScope(shield=True):
-                    await thread.run(self._box.close)
+                    await thread.run(self._inbox.close)
 
-    def _write(self, status: Status) -> None:
+    def _exchange(self, status: Status) -> list[Command]:
         partial = self._path.with_name(f".{STATUS_FILE}.partial")
         with suppress(OSError):  # a full disk costs the view, not the run
             partial.write_bytes(msgspec.json.encode(status))
             partial.replace(self._path)
-
-    def _exchange(self, status: Status) -> list[Command]:
-        self._write(status)
         self._meter.refresh()
         with suppress(OSError):
-            return self._box.take()
+            return self._inbox.take()
         return []

@@ -15,32 +15,32 @@ from asyncrl.runners.runner import RunnerHandle
 
 
 class Curriculum:
-    def __init__(self, rosters: Sequence[EnvIdentities], stations: Collection[RunnerHandle]) -> None:
-        """`stations` is the live collection of the healthy runners."""
+    def __init__(self, by_runner: Sequence[EnvIdentities], runners: Collection[RunnerHandle]) -> None:
+        """`runners` is the live collection of the healthy runners."""
         self._setup: dict[str, EnvCall] = {}
         self._values: dict[str, Any] = {}
-        self._stations = stations
+        self._runners = runners
         self._changing = asyncio.Lock()
-        for roster in rosters:
-            roster.setup = self._setup
+        for identities in by_runner:
+            identities.setup = self._setup
 
-    async def run(self, errand: EnvCall, *, keep_as: str | None = None) -> list[Any]:
-        """Run `errand` on each live env. With `keep_as`, new envs get the last one of that name too."""
+    async def run(self, call: EnvCall, *, keep_as: str | None = None) -> list[Any]:
+        """Run `call` on each live env. With `keep_as`, new envs get the last one of that name too."""
         if keep_as is None:
-            return await self._ask(errand)
+            return await self._call_all(call)
         async with self._changing:
             before = self._setup.copy()
             self._setup.pop(keep_as, None)
-            self._setup[keep_as] = errand  # first, so that no env that is built meanwhile misses it
+            self._setup[keep_as] = call  # first, so that no env that is built meanwhile misses it
             try:
-                return await self._ask(errand)
-            except BaseException:  # cancelled too: an errand that may not work would spoil every new env
+                return await self._call_all(call)
+            except BaseException:  # cancelled too: a call that may not work would break every new env
                 self._setup.clear()
                 self._setup.update(before)
                 raise
 
-    async def _ask(self, errand: EnvCall) -> list[Any]:
-        return [result for station in list(self._stations) for result in await station.ask(errand)]
+    async def _call_all(self, call: EnvCall) -> list[Any]:
+        return [result for runner in list(self._runners) for result in await runner.ask(call)]
 
     async def set_value(self, name: str, value: Any) -> None:
         await self.run(partial(set_attribute, name, value), keep_as=name)

@@ -36,17 +36,19 @@ class RunFolder:
 
     def __init__(self, path: Path, is_new: bool) -> None:
         self.path = path
-        self.to_be_removed, self._is_new = False, is_new
         self.logs = path / "logs"
+        self.to_be_removed = False
+        self._is_new = is_new
 
-    def leave_untouched(self) -> None:
+    def discard_if_new(self) -> None:
         """The run was refused before it began, so a folder that was made for it goes again."""
         self.to_be_removed = self._is_new
 
     def begin(self, record: bytes, *, trains: bool) -> None:
         """Keep this launch's settings. Those in `config.toml` stay the last that were trained with."""
         (self.path / "summary.json").unlink(missing_ok=True)
-        launches, current = self.path / "launches", config_path(self.path)
+        launches = self.path / "launches"
+        current = config_path(self.path)
         records = [current.read_bytes()] if current.exists() and not launches.exists() else []
         launches.mkdir(exist_ok=True)
         for content in (*records, record):
@@ -62,8 +64,9 @@ class RunFolder:
     def append_events(self, events: Sequence[Event]) -> None:
         with (self.path / "events.jsonl").open("a+b") as log:
             # A killed run or a full disk may have left half a line.
-            torn = log.tell() > 0 and os.pread(log.fileno(), 1, log.tell() - 1) != b"\n"
-            log.write(b"\n" * torn + msgspec.json.Encoder().encode_lines(events))
+            if log.tell() > 0 and os.pread(log.fileno(), 1, log.tell() - 1) != b"\n":
+                log.write(b"\n")
+            log.write(msgspec.json.Encoder().encode_lines(events))
 
 
 @contextmanager
@@ -93,10 +96,9 @@ def open_run_folder(config: Config) -> Iterator[RunFolder]:
 def config_path(run_dir: Path) -> Path:
     """Where the resolved config is kept. A `config.toml` that the user wrote is never overwritten."""
     usual = run_dir / "config.toml"
-    is_users = usual.is_file() and not usual.read_bytes().removeprefix(BOM_UTF8).startswith(
-        RECORD_HEADER.encode()
-    )
-    return run_dir / "resolved.toml" if is_users else usual
+    if usual.is_file() and not usual.read_bytes().removeprefix(BOM_UTF8).startswith(RECORD_HEADER.encode()):
+        return run_dir / "resolved.toml"
+    return usual
 
 
 def write_atomically(path: Path, content: bytes) -> None:

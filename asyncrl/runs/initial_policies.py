@@ -18,7 +18,8 @@ from asyncrl.runs.checkpoints.saving import policies_from
 
 def initial_policies(config: Config, spec: EnvSpec, resumed: PolicyWeights | None = None) -> PolicyWeights:
     """Blocks on the disk. Raises `ConfigError` if the settings do not fit the env."""
-    policy_spec, frozen = PolicySpec.of(config), config.multi_agent.frozen
+    policy_spec = PolicySpec.of(config)
+    frozen = config.multi_agent.frozen
     policies = resumed or PolicyWeights(0, {}, policy_spec)
     if spec.agents is None:
         check_single_agent(config)
@@ -64,13 +65,12 @@ def _check_roles(
             f"multi_agent.policy_mapping gives {roles}, and the stored run has {resumed.roles}: "
             "put it back, or use another run_dir"
         )
-    if (
-        not callable(config.multi_agent.policy_mapping)
-        and ":" not in config.multi_agent.policy_mapping
-        and roles
-    ):
-        for name in config.multi_agent.frozen.keys() - {*specs, config.evaluation.opponent}:
-            raise ConfigError(f"multi_agent.frozen names {name!r}, and the policies are {list(specs)}")
+    mapping = config.multi_agent.policy_mapping
+    if roles and not callable(mapping) and ":" not in mapping:
+        if unknown := config.multi_agent.frozen.keys() - {*specs, config.evaluation.opponent}:
+            raise ConfigError(
+                f"multi_agent.frozen names {min(unknown)!r}, and the policies are {list(specs)}"
+            )
         if specs.keys() <= config.multi_agent.frozen.keys():
             raise ConfigError("multi_agent.frozen names every policy, so there is nothing to train")
 
@@ -90,7 +90,7 @@ def _load(config: Config, setting: str, path: str) -> dict[str, Weights]:
         stored = find_checkpoint(Path(path).expanduser(), best=False, warn=warnings.warn)
         weights = policies_from(stored, config).weights
     except ConfigError as error:
-        hint = f'; for a random player, write "{RANDOM}"' * (not Path(path).expanduser().exists())
+        hint = "" if Path(path).expanduser().exists() else f'; for a random player, write "{RANDOM}"'
         raise ConfigError(f"{setting}: {error}{hint}") from None
     return {
         name: replace(w, spec=replace(w.spec, width=1))

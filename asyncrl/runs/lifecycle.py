@@ -1,10 +1,10 @@
-"""What surrounds the training: the folder, the env templates, the log, and the account of how it ended."""
+"""What surrounds the training: the folder, the fork servers, the log, and the summary."""
 
 import asyncio
 import importlib
-import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from traceback import format_exception
 from typing import TYPE_CHECKING
 
 import anyio
@@ -22,7 +22,8 @@ from asyncrl.runs.folder import RunFolder, open_run_folder
 from asyncrl.runs.launchers import Launchers
 from asyncrl.runs.writers import TensorBoardLog
 
-if TYPE_CHECKING:  # it imports torch, which is done off the loop, while the env template starts
+if TYPE_CHECKING:
+    from asyncrl.runs.run import Run
     from asyncrl.runs.training import Training
 
 
@@ -30,11 +31,13 @@ class Lifecycle:
     def __init__(self, config: Config) -> None:
         self.bus = EventBus()
         self.training: Training | None = None
-        self.ready, self.over = asyncio.Event(), asyncio.Event()
-        """`ready` is set once there is a policy, or else once the run is over."""
+        self.ready = asyncio.Event()
+        """Set once there is a `training`, or else once the run is over."""
+        self.over = asyncio.Event()
         self.summary: Summary | None = None
         self.error: Exception | None = None
         self._config = config
+        self._run: Run | None = None
 
     async def run(self) -> None:
         """Never raises: the outcome is left in `summary` or `error`."""
@@ -43,9 +46,9 @@ class Lifecycle:
                 launchers = await run_in_thread(Launchers, self._config)
                 with open_run_folder(self._config) as folder:
                     async with anyio.create_task_group() as group:
-                        group.start_soon(self._consume, folder.append_events)
+                        group.start_soon(self._write_events, folder.append_events)
                         if self._config.tensorboard:
-                            group.start_soon(self._consume, TensorBoardLog(folder.path).write)
+                            group.start_soon(self._write_events, TensorBoardLog(folder.path).write)
                         await self._train(launchers, folder)
         except Exception as error:
             self.error = self.error or error
@@ -63,39 +66,48 @@ class Lifecycle:
                 for message in warnings:
                     self.bus.emit(RunWarning(message=message))
                 async with launchers.running(folder.logs):
-                    module = await run_in_thread(importlib.import_module, "asyncrl.runs.training")
-                    self.training = training = module.Training(
-                        self._config, launchers, folder, history, self.bus
-                    )
-                    await training.run(self.ready.set)
+                    # This imports torch, so it is done off the loop, while the fork server starts.
+                    await run_in_thread(importlib.import_module, "asyncrl.runs.training")
+                    from asyncrl.compute.devices import choose_device
+                    from asyncrl.runs.run import Run
+                    from asyncrl.runs.training import train
+
+                    device = await run_in_thread(choose_device, self._config.device)
+                    self._run = Run(self._config, device, launchers, folder, history, self.bus)
+                    await train(self._run, self._on_ready)
         except Exception as error:
-            reason, self.error = "error", error
+            reason = "error"
+            self.error = error
         finally:
             try:
-                self._conclude(reason, folder)
+                self._report_end(reason, folder)
             finally:
                 self.bus.close()
 
-    def _conclude(self, reason: StopReason, folder: RunFolder) -> None:
+    def _on_ready(self, training: "Training") -> None:
+        self.training = training
+        self.ready.set()
+
+    def _report_end(self, reason: StopReason, folder: RunFolder) -> None:
         error = self.error
-        if self.training is None or (isinstance(error, ConfigError) and not self.ready.is_set()):
-            folder.leave_untouched()
+        if self.training is not None:
+            self.training.stop(reason)
+            self.summary = self.training.summary()
+        elif self._run is not None and not isinstance(error, ConfigError):
+            self.summary = self._run.summary(reason, self._run.counters.earlier_updates, evaluation=None)
+        else:
+            folder.discard_if_new()
             return
-        self.training.stop(reason)
-        self.summary = self.training.summary()
         problem = None
         if error is not None:
             self.summary = replace(self.summary, stop_reason="error")
-            problem = (
-                str(error) if isinstance(error, AsyncRLError) else "".join(traceback.format_exception(error))
-            )
-        self.bus.emit(
-            RunEnd(summary=self.summary, error=problem and problem.encode(errors="replace").decode())
-        )
+            problem = str(error) if isinstance(error, AsyncRLError) else "".join(format_exception(error))
+            problem = problem.encode(errors="replace").decode()
+        self.bus.emit(RunEnd(summary=self.summary, error=problem))
         folder.write_summary(self.summary)
 
-    async def _consume(self, write: Callable[[Sequence[Event]], None]) -> None:
-        """Shielded, so that what it writes is complete however the run ends. It ends when the hub closes."""
+    async def _write_events(self, write: Callable[[Sequence[Event]], None]) -> None:
+        """Shielded, so that what it writes is complete however the run ends. It ends when the bus closes."""
         with anyio.CancelScope(shield=True), WorkerThread("log") as thread:
             async for batch in self.bus.batches():
                 with suppress(OSError):  # a full disk costs log lines, not the run

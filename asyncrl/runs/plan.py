@@ -1,7 +1,8 @@
 """What is settled once the first env is built: the defaults that depend on it, and the starting state."""
 
 import math
-from collections.abc import Iterator
+import tomllib
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 from asyncrl.algorithms.reward_scale import REWARD_STATE
 from asyncrl.config import Config, ReplaySettings
 from asyncrl.config.algorithms import FEW_AGENTS
-from asyncrl.config.serialization import record_of
+from asyncrl.config.serialization import NAMING, record_of, short_name
 from asyncrl.config.unused import unused_settings
 from asyncrl.envs.hosts.messages import EnvTraits
 from asyncrl.envs.identities import EnvIdentities
@@ -25,19 +26,28 @@ from asyncrl.machine import free_bytes
 from asyncrl.policies.heads import with_default_sizes
 from asyncrl.policies.policy import Policy
 from asyncrl.policies.weights import SINGLE_POLICY, PolicySpec, PolicyWeights, Weights
-from asyncrl.runs.changes import Changes, by_path
 from asyncrl.runs.checkpoints.resuming import History, check_spaces, with_stored_sizes
 from asyncrl.runs.checkpoints.saving import learner_state_from
 from asyncrl.runs.initial_policies import evaluation_opponents, initial_policies
 
-_FEWEST_STEPS_AN_ENV = 4
+_MIN_STEPS_PER_ENV = 4
+_ENV_CONFIG = "env_config."
+_TASK_SETTINGS = (
+    _ENV_CONFIG,
+    *(f"evaluation.{key}" for key in ("env", "duration", "greedy", "opponent")),
+    *(f"multi_agent.{key}" for key in ("frozen", "sides", "self_play")),
+    "faults.interrupted_episodes",
+    "faults.penalty",
+)
 
 
 class RunPlan(Struct):
     config: Config
     """With the defaults that depend on the env filled in."""
+    spec: EnvSpec
     record: bytes
-    changes: Changes
+    """The config as TOML."""
+    changes: "Changes"
     state: LearnerState
     opponents: dict[str, Weights]
     envs: int
@@ -54,7 +64,11 @@ class RunPlan(Struct):
     def trains(self) -> bool:
         return self.batches != 0
 
-    def remarks(self) -> Iterator[Event]:
+    @property
+    def trains_new_task(self) -> bool:
+        return self.trains and self.changes.of_task
+
+    def notes_and_warnings(self) -> Iterator[Event]:
         algorithm, budget = self.config.algorithm, self.config.stop.env_steps
         if self.problem is not None:
             yield RunWarning(message=self.problem)
@@ -69,12 +83,36 @@ class RunPlan(Struct):
                 message="nothing will be trained: stop.env_steps is within algorithm.warmup_steps"
             )
         is_on_policy = not isinstance(algorithm, ReplaySettings)
-        if is_on_policy and algorithm.steps_in_batch < _FEWEST_STEPS_AN_ENV * self.envs:
+        if is_on_policy and algorithm.steps_in_batch < _MIN_STEPS_PER_ENV * self.envs:
             yield Note(
                 message="algorithm.batch_steps leaves each env so few steps that advantages cannot look ahead"
             )
         for message in unused_settings(self.config):
             yield Note(message=message)
+
+
+class Changes:
+    """The settings that differ between two launches of a run."""
+
+    def __init__(self, earlier: dict[str, Any], now: dict[str, Any]) -> None:
+        paths = (earlier.keys() | now.keys()) - {"run_dir"} if earlier else set()
+        pairs = {path: (_shown(earlier, path), _shown(now, path)) for path in sorted(paths)}
+        self._pairs = {path: pair for path, pair in pairs.items() if pair[0] != pair[1]}
+
+    def __bool__(self) -> bool:
+        return bool(self._pairs)
+
+    def __str__(self) -> str:
+        return "; ".join(f"{path} from {old:.80} to {new:.80}" for path, (old, new) in self._pairs.items())
+
+    @property
+    def of_env(self) -> bool:
+        return any(path.startswith(_ENV_CONFIG) for path in self._pairs)
+
+    @property
+    def of_task(self) -> bool:
+        """Whether returns from before can no longer be compared with those to come."""
+        return any(path.startswith(_TASK_SETTINGS) for path in self._pairs)
 
 
 def plan_run(config: Config, spec: EnvSpec, traits: EnvTraits, history: History, *, atari: bool) -> RunPlan:
@@ -84,9 +122,9 @@ def plan_run(config: Config, spec: EnvSpec, traits: EnvTraits, history: History,
         check_spaces(stored, spec, traits)
     if traits.problem is not None and history.measures_scales:
         raise ConfigError(traits.problem)
-    config = resolved(config, spec, traits, history, atari=atari)
+    config = _resolve_config(config, spec, traits, history, atari=atari)
     record = record_of(config)
-    changes = Changes(by_path(history.settings), by_path(record))
+    changes = Changes(_settings_by_path(history.settings), _settings_by_path(record))
     if stored is None:
         state = LearnerState(initial_policies(config, spec))
     else:
@@ -95,9 +133,10 @@ def plan_run(config: Config, spec: EnvSpec, traits: EnvTraits, history: History,
         if changes.of_env and _batches_left(config, state) != 0:
             state = _without_reward_scales(state)
     size = step_bytes(state.policies, traits)
-    check_room_for_batches(config, size)
-    opponents, envs = evaluation_opponents(config), training_envs(config, spec)
-    return RunPlan(config, record, changes, state, opponents, envs, size, traits.problem)
+    _check_batches_fit(config, size)
+    opponents = evaluation_opponents(config)
+    envs = _training_envs(config, spec)
+    return RunPlan(config, spec, record, changes, state, opponents, envs, size, traits.problem)
 
 
 def _batches_left(config: Config, state: LearnerState) -> int | None:
@@ -124,10 +163,11 @@ class RunSize(Struct):
 
 def measure_run(config: Config, spec: EnvSpec, traits: EnvTraits, *, atari: bool) -> RunSize:
     """Build a new run's learner, on the CPU, to see its size. Raises `ConfigError` as the run would."""
-    config = resolved(config, spec, traits, History(), atari=atari)
+    config = _resolve_config(config, spec, traits, History(), atari=atari)
     state = LearnerState(initial_policies(config, spec))
-    batch_steps, size = config.algorithm.steps_in_batch, step_bytes(state.policies, traits)
-    check_room_for_batches(config, size)
+    batch_steps = config.algorithm.steps_in_batch
+    size = step_bytes(state.policies, traits)
+    _check_batches_fit(config, size)
 
     async def build() -> Learner:
         async with open_learner(config, state, torch.device("cpu"), lambda _: None) as learner:
@@ -139,21 +179,23 @@ def measure_run(config: Config, spec: EnvSpec, traits: EnvTraits, *, atari: bool
     )
 
 
-def training_envs(config: Config, spec: EnvSpec) -> int:
+def _training_envs(config: Config, spec: EnvSpec) -> int:
     """This differs from `runners.num_envs` where VectorEnvs do not fit into that."""
-    rosters = [] if config.algorithm.plays_back else EnvIdentities.for_training(config, config.seed)
-    return sum(len(roster.slots(spec.width)) for roster in rosters)
+    by_runner = [] if config.algorithm.plays_back else EnvIdentities.for_training(config, config.seed)
+    return sum(len(identities.slots(spec.width)) for identities in by_runner)
 
 
-def resolved(config: Config, spec: EnvSpec, traits: EnvTraits, history: History, *, atari: bool) -> Config:
+def _resolve_config(
+    config: Config, spec: EnvSpec, traits: EnvTraits, history: History, *, atari: bool
+) -> Config:
     """A resumed run keeps its encoders, and the sizes of its batches while it keeps its number of envs."""
     config = with_stored_sizes(config, history.latest)
-    given = _with_earlier_sizes(config, by_path(history.settings))
+    given = _with_earlier_sizes(config, _settings_by_path(history.settings))
     policy_spec = PolicySpec.of(config, measures_scales=history.measures_scales)
     images = any(
         policy_spec.observed(agent.observation).has_images for agent in (spec.agents or {"": spec}).values()
     )
-    envs, agents = training_envs(config, spec), traits.agents_at_once
+    envs, agents = _training_envs(config, spec), traits.agents_at_once
     algorithm = given.resolved_algorithm(images=images, atari=atari, envs=envs, agents=agents)
     if spec.agents is None:
         return replace(config, algorithm=algorithm, model=with_default_sizes(policy_spec, spec).model)
@@ -165,18 +207,20 @@ def resolved(config: Config, spec: EnvSpec, traits: EnvTraits, history: History,
 def step_bytes(policies: PolicyWeights, traits: EnvTraits) -> int:
     """About what one env step takes in a batch."""
     names = [name for name in policies.roles.values() or [SINGLE_POLICY] if name in policies.weights]
-    kinds = [(policies.weights[name].spec, policies.weights[name].policy_spec) for name in names]
+    specs = [(policies.weights[name].spec, policies.weights[name].policy_spec) for name in names]
     sizes: list[int] = []
-    for place, kind in enumerate(kinds):
-        first = kinds.index(kind)  # a thousand agents are seldom of more than a few kinds
-        sizes.append(sizes[first] if first < place else Policy(*kind, seed=None).step_bytes)
+    for index, pair in enumerate(specs):
+        first = specs.index(pair)  # a thousand agents seldom have more than a few specs
+        sizes.append(sizes[first] if first < index else Policy(*pair, seed=None).step_bytes)
     return sum(sorted(sizes, reverse=True)[: traits.agents_at_once])
 
 
-def check_room_for_batches(config: Config, step_bytes: int) -> None:
+def _check_batches_fit(config: Config, step_bytes: int) -> None:
     """Raises `ConfigError` if those that the lag allows, and one more, would not fit in memory."""
-    batch_steps, batches = config.algorithm.steps_in_batch, min(config.algorithm.max_policy_lag, 1) + 2
-    needed, free = batches * batch_steps * step_bytes, free_bytes()
+    batch_steps = config.algorithm.steps_in_batch
+    batches = min(config.algorithm.max_policy_lag, 1) + 2
+    needed = batches * batch_steps * step_bytes
+    free = free_bytes()
     if needed > free:
         raise ConfigError(
             f"algorithm.batch_steps = {batch_steps}: with {step_bytes / 1e6:,.2f} MB in each step, {batches} "
@@ -195,3 +239,25 @@ def _with_earlier_sizes(config: Config, earlier: dict[str, Any]) -> Config:
             config, algorithm=replace(algorithm, **{key: earlier.get(f"algorithm.{key}") for key in unset})
         )
     return config
+
+
+def _settings_by_path(record: bytes) -> dict[str, Any]:
+    """The settings in a run's TOML record, by their dotted paths. Empty if it cannot be parsed."""
+    try:
+        return dict(_flattened(tomllib.loads(record.decode("utf-8-sig")), ""))
+    except (ValueError, RecursionError):
+        return {}
+
+
+def _flattened(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if key in NAMING and _ENV_CONFIG not in prefix:
+            yield prefix + key, short_name(value)
+        elif isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _shown(settings: dict[str, Any], path: str) -> str:
+    return repr(settings[path]) if path in settings else "unset"

@@ -1,4 +1,4 @@
-"""What a run says of itself: its start, its progress and its status."""
+"""Builds a run's start and progress events, and its status, from its counters."""
 
 import os
 import socket
@@ -6,79 +6,43 @@ import socket
 import psutil
 from msgspec.structs import asdict
 
-from asyncrl.actors.channel import Stopwatch
 from asyncrl.config import Config
 from asyncrl.config.serialization import name_of
 from asyncrl.episodes.results import mean_metrics
-from asyncrl.evaluation.evaluator import Evaluator
 from asyncrl.events import Progress, RunStart, Update
 from asyncrl.learner import Learner
 from asyncrl.live import SlotStatus, Stage, Status
-from asyncrl.runs.checkpoints.files import StoredRun
-from asyncrl.runs.episode_stats import EpisodeStats
-from asyncrl.runs.runner_group import RunnerGroup
+from asyncrl.runs.run import Run
 from asyncrl.runs.usage import UsageMeter
-from asyncrl.seeding import Stream, derive_seed
 
 _SHORTEST_SPAN_S = 0.5
 
 
-class RunCounters:
-    def __init__(self, config: Config, resumed: StoredRun | None) -> None:
-        self.clock = Stopwatch()
-        """The time spent training in this launch."""
-        self.resumes = resumed.resumes + 1 if resumed else 0
-        self.seed = derive_seed(config.seed, Stream.RESUME, self.resumes) if resumed else config.seed
-        """The root of this launch's envs and actions, so that they repeat none from before."""
-        self.earlier_steps = resumed.env_steps if resumed else 0
-        """Those trained on. Any that were still on their way to the learner are taken again."""
-        self._reported_steps = resumed.reported_steps if resumed else 0
-        self.earlier_updates = resumed.updates if resumed else 0
-        self._earlier_s = resumed.seconds if resumed else 0.0
-
-    @property
-    def seconds(self) -> float:
-        return self._earlier_s + self.clock.seconds
-
-    def env_steps(self, recorded: int) -> int:
-        """The count that is reported, given the steps of this launch. A resume never makes it fall."""
-        return max(self._reported_steps, self.earlier_steps + recorded)
-
-
 class ProgressReporter:
-    """Reads a run's counters."""
-
-    def __init__(
-        self,
-        runner_group: RunnerGroup,
-        learner: Learner,
-        evaluator: Evaluator,
-        stats: EpisodeStats,
-        counters: RunCounters,
-        meter: UsageMeter,
-    ) -> None:
-        self._runner_group, self._learner, self._evaluator = runner_group, learner, evaluator
-        self._stats, self._counters, self._meter = stats, counters, meter
-        self._earlier = self._previous = counters.seconds, counters.env_steps(0)
+    def __init__(self, run: Run, learner: Learner) -> None:
+        self.meter = UsageMeter(run.device)
+        self._run = run
+        self._learner = learner
+        self._earlier = self._previous = run.counters.seconds, run.counters.env_steps(0)
         self._slots: dict[int, SlotStatus] = {}
 
     @property
     def has_updated(self) -> bool:
-        return self._learner.state.updates > self._counters.earlier_updates
+        return self._learner.state.updates > self._run.counters.earlier_updates
 
-    def start(self, config: Config, *, device: str, env_mode: str, run_dir: str) -> RunStart:
+    def run_start(self, config: Config) -> RunStart:
         return RunStart(
             env=name_of(config.env),
             algorithm=name_of(config.algorithm.name).rpartition(":")[2],
-            device=device,
+            device=str(self._run.device),
             parameters=self._learner.parameter_count,
             encoders=self._learner.encoders(),
-            env_steps=self._counters.earlier_steps,
-            seconds=self._counters.seconds,
-            run_dir=run_dir,
+            env_steps=self._run.counters.earlier_steps,
+            seconds=self._run.counters.seconds,
+            run_dir=str(self._run.folder.path),
             stop={key: limit for key, limit in asdict(config.stop).items() if limit is not None},
             num_envs=0 if config.algorithm.plays_back else config.runners.num_envs,
-            env_mode=env_mode,
+            env_mode=self._run.launchers.training.mode,
             placement=config.runners.placement,
             max_policy_lag=config.algorithm.max_policy_lag,
             host=socket.gethostname(),
@@ -87,17 +51,14 @@ class ProgressReporter:
         )
 
     def update(self) -> Update:
-        state, counts = self._learner.state, self._stats.counts
+        state, counts = self._learner.state, self._run.stats.counts
         return Update(
             state.env_steps, state.updates, counts.episodes, counts.episode_return, self._learner.metrics
         )
 
     def progress(self, *, final: bool = False) -> Progress:
-        runner_group, learner, counts = self._runner_group, self._learner, self._stats.counts
-        seconds, env_steps = now = (
-            self._counters.seconds,
-            self._counters.env_steps(runner_group.rate_limiter.env_steps),
-        )
+        runner_group, learner, counts = self._run.runner_group, self._learner, self._run.stats.counts
+        seconds, env_steps = now = self._run.counters.seconds, self._run.env_steps
         if seconds - self._previous[0] >= _SHORTEST_SPAN_S:  # a speed over a moment would be noise
             self._earlier, self._previous = self._previous, now
         then, steps_then = self._earlier
@@ -114,8 +75,8 @@ class ProgressReporter:
             env_faults=counts.env_faults,
             env_timeouts=counts.env_timeouts,
             env_restarts=counts.env_restarts,
-            healthy_envs=sum(station.healthy for station in runner_group.stations),
-            healthy_runners=len(runner_group.stations),
+            healthy_envs=sum(runner.healthy for runner in runner_group.runners),
+            healthy_runners=len(runner_group.runners),
             runner_restarts=counts.runner_restarts,
             policy_lag=learner.policy_lag,
             late_steps=learner.late_steps,
@@ -123,26 +84,24 @@ class ProgressReporter:
             acting_s=runner_group.acting_s,
             learning_s=learner.busy.seconds,
             queue=runner_group.queue.statistics(),
-            system=self._meter.latest,
-            metrics=learner.metrics | mean_metrics(counts.recent) | runner_group.hooks.logged,
+            system=self.meter.latest,
+            metrics=learner.metrics | mean_metrics(counts.recent) | self._run.hooks.logged,
             paused=runner_group.paused,
             final=final,
         )
 
-    def status(self, *, stopped: bool) -> Status:
+    def status(self) -> Status:
         """The slots of a runner that is restarting are down. Once the run stops, they stay as they were."""
-        if not stopped:
+        run = self._run
+        stage: Stage = "finishing"
+        if run.stop_reason is None:
+            stage = "paused" if run.runner_group.paused else "training" if self.has_updated else "starting"
             for slot in self._slots.values():
                 slot.state, slot.phase, slot.busy_s = "down", None, 0.0
-        live = [slot for station in self._runner_group.stations for slot in station.slots()]
-        self._slots |= {slot.env_index: slot for slot in live}
-        training = [self._stats.with_history(slot) for slot in self._slots.values()]
-        self._stats.review(training)
-        stage: Stage = (
-            "paused" if self._runner_group.paused else "training" if self.has_updated else "starting"
-        )
-        return Status(
-            stage="finishing" if stopped else stage,
-            env_steps=self._counters.env_steps(self._runner_group.rate_limiter.env_steps),
-            slots=[*training, *map(self._stats.with_history, self._evaluator.slots())],
-        )
+        self._slots |= {
+            slot.env_index: slot for runner in run.runner_group.runners for slot in runner.slots()
+        }
+        training = [run.stats.with_history(slot) for slot in self._slots.values()]
+        run.stats.update_awaited(training)
+        evaluation = [run.stats.with_history(slot) for slot in run.evaluator.slots()]
+        return Status(stage=stage, env_steps=run.env_steps, slots=training + evaluation)

@@ -23,7 +23,7 @@ from asyncrl.errors import ConfigError, EnvError, RunnerLost
 from asyncrl.events import Event, RunnerRestart, RunWarning
 from asyncrl.policies.weights import PolicyWeights
 from asyncrl.remote import cluster
-from asyncrl.remote.dispatcher import Dispatcher
+from asyncrl.remote.dispatcher import Dispatcher, OpenLink
 from asyncrl.remote.processes import open_process
 from asyncrl.runners.collector import EncodedRollout
 from asyncrl.runners.playback import check_recording, play_back
@@ -35,10 +35,10 @@ from asyncrl.runs.launchers import Launchers
 from asyncrl.seeding import Stream, derive_seed
 
 _ATTEMPTS = 3
-_REST_S = 1.0
+_IDLE_TIMEOUT_S = 1.0
 _POLL_S = 0.005
 
-Life = Callable[[EnvIdentities, RunnerChannels], Awaitable[None]]
+WorkFn = Callable[[EnvIdentities, RunnerChannels], Awaitable[None]]
 
 
 class RunnerGroup:
@@ -62,24 +62,22 @@ class RunnerGroup:
         self.traits = EnvTraits()
         self.rate_limiter = RateLimiter()
         self.queue: Channel[EncodedRollout] = Channel(steps=math.inf, size=config.runners.queue_mb * 1e6)
-        self.stations: list[RunnerHandle] = []
+        self.runners: list[RunnerHandle] = []
         """One for each healthy runner."""
-        self.hooks = hooks
-        self._config, self._launchers, self._device, self._seed, self._emit = (
-            config,
-            launchers,
-            device,
-            seed,
-            emit,
-        )
-        rosters = EnvIdentities.for_training(config, seed)
-        shared = self.policies, self.rate_limiter, self.queue, self.gate, stats, hooks, emit
+        self._config = config
+        self._launchers = launchers
+        self._device = device
+        self._seed = seed
+        self._emit = emit
         self._order = stats.order
+        by_runner = EnvIdentities.for_training(config, seed)
+        shared = self.policies, self.rate_limiter, self.queue, self.gate, stats, hooks, emit
         self._channels = {
-            roster: RunnerChannels(*shared, partial(self._join, roster), Stopwatch()) for roster in rosters
+            identities: RunnerChannels(*shared, partial(self._join, identities), Stopwatch())
+            for identities in by_runner
         }
-        self._at_work = len(rosters)
-        self.curriculum = Curriculum(rosters, self.stations)
+        self._active_runners = len(by_runner)
+        self.curriculum = Curriculum(by_runner, self.runners)
         runner_class(config)  # so that a bad one is refused before any env is built
 
     @property
@@ -105,60 +103,59 @@ class RunnerGroup:
         config, launcher = self._config, self._launchers.training
         if isinstance(config.algorithm, ReplaySettings) and config.algorithm.plays_back:
             await self._play_back(config.algorithm)
-        life: Life = partial(work, config, launcher, self._device)
+        work_fn: WorkFn = partial(work, config, launcher, self._device)
         on_ray = config.runners.placement == "ray"
         if config.runners.placement != "task":
-            life = Dispatcher(
-                config, launcher, self._device, cluster.open_actor if on_ray else open_process
-            ).work
+            open_link: OpenLink = cluster.open_actor if on_ray else open_process
+            work_fn = Dispatcher(config, launcher, self._device, open_link).work
         async with cluster.connected() if on_ray else nullcontext(), anyio.create_task_group() as group:
-            for roster in self._channels:
-                group.start_soon(self._supervise, roster, life)
+            for identities in self._channels:
+                group.start_soon(self._supervise, identities, work_fn)
 
-    async def come_to_rest(self) -> None:
+    async def wait_until_idle(self) -> None:
         """With the gate closed, wait for the env calls in progress, but not for one that is stuck."""
-        with anyio.move_on_after(_REST_S):
-            while not all(station.settled for station in self.stations):
+        with anyio.move_on_after(_IDLE_TIMEOUT_S):
+            while not all(runner.settled for runner in self.runners):
                 await anyio.sleep(_POLL_S)
 
-    async def _supervise(self, roster: EnvIdentities, life: Life) -> None:
-        worker_index = roster[0].worker_index
+    async def _supervise(self, identities: EnvIdentities, work_fn: WorkFn) -> None:
+        worker_index = identities[0].worker_index
 
         def on_restart(error: Exception) -> None:
-            roster.renew_all()
+            identities.renew_all()
             self._emit(RunnerRestart.after(error, worker_index=worker_index))
 
         try:
             await supervise(
-                partial(life, roster, self._channels[roster]),
-                progress=lambda: self._channels[roster].sent,
+                partial(work_fn, identities, self._channels[identities]),
+                progress=lambda: self._channels[identities].sent,
                 on_restart=on_restart,
                 attempts=_ATTEMPTS,
             )
         except RunnerLost as error:
             raise RunnerLost(f"runner {worker_index} was lost {_ATTEMPTS} times in a row: {error}") from None
         except EnvError as error:
-            self._at_work -= 1
-            if not self._at_work or not self._config.faults.restart_envs:
+            self._active_runners -= 1
+            if not self._active_runners or not self._config.faults.restart_envs:
                 raise
-            if roster[0].recreated_worker:
-                self._emit(
-                    RunWarning(message=f"the run goes on without runner {worker_index}, where {error}")
-                )
+            if identities[0].recreated_worker:
+                message = f"the run goes on without runner {worker_index}, where {error}"
+                self._emit(RunWarning(message=message))
                 return
             # If another runner's envs work, this was an outage and not a bug, so it is tried again.
             while not self.rate_limiter.env_steps:
                 await anyio.sleep(_POLL_S)
-            self._at_work += 1
+            self._active_runners += 1
             on_restart(error)
-            await self._supervise(roster, life)
+            await self._supervise(identities, work_fn)
 
     async def _play_back(self, settings: ReplaySettings) -> None:
         """One evaluation env is built first, since only an env knows its spaces."""
         config = self._config.for_evaluation()
-        roster = EnvIdentities.for_evaluation(1, self._config.runners, self._seed)
-        async with open_pool(config, roster, self._launchers.evaluation, self._emit) as pool:
-            spec, self.traits = pool.spec, pool.traits
+        identities = EnvIdentities.for_evaluation(1, self._config.runners, self._seed)
+        async with open_pool(config, identities, self._launchers.evaluation, self._emit) as pool:
+            spec = pool.spec
+            self.traits = pool.traits
         if spec.agents is not None:
             raise ConfigError("algorithm.recording needs an env with one agent")
         await run_in_thread(check_recording, settings, spec)
@@ -167,15 +164,15 @@ class RunnerGroup:
         await play_back(settings, first_id, next(iter(self._channels.values())))
 
     @contextmanager
-    def _join(self, roster: EnvIdentities, station: RunnerHandle) -> Iterator[None]:
-        if difference := (self.spec.value or station.spec).difference(station.spec):
+    def _join(self, identities: EnvIdentities, runner: RunnerHandle) -> Iterator[None]:
+        if difference := (self.spec.value or runner.spec).difference(runner.spec):
             raise ConfigError(f"all sub-envs must have the same spaces and size: {difference}")
-        self.traits = station.traits
-        self.spec.publish(station.spec)
-        self.stations.append(station)
-        self._order.join(slots := roster.slots(station.spec.width))
+        self.traits = runner.traits
+        self.spec.publish(runner.spec)
+        self.runners.append(runner)
+        self._order.join(slots := identities.slots(runner.spec.width))
         try:
             yield
         finally:
-            self.stations.remove(station)
+            self.runners.remove(runner)
             self._order.leave(slots)

@@ -30,14 +30,14 @@ def _ignore(event: Event) -> None:
 async def open_sampler(
     config: Config, launcher: Launcher, policies: PolicyWeights | None
 ) -> AsyncIterator[Sampler]:
-    device, hooks = choose_device(config.device), Hooks(config.callbacks)
-    roster = EnvIdentities.join(
-        EnvIdentities.split(config.runners.num_envs, config.runners.num_env_runners, config.seed)
-    )
+    device = await run_in_thread(choose_device, config.device)
+    hooks = Hooks(config.callbacks)
+    by_runner = EnvIdentities.split(config.runners.num_envs, config.runners.num_env_runners, config.seed)
+    identities = EnvIdentities.join(by_runner)
     with single_threaded():
-        async with open_pool(config, roster, launcher, _ignore) as pool:
+        async with open_pool(config, identities, launcher, _ignore) as pool:
             policies = policies or initial_policies(config, pool.spec)
-            async with open_runner(config, roster, pool, policies, device, hooks) as runner:
+            async with open_runner(config, identities, pool, policies, device, hooks) as runner:
                 yield Sampler(runner)
 
 
@@ -47,11 +47,12 @@ async def evaluate_once(
     policies: PolicyWeights,
     env_steps: int = 0,
     emit: Callable[[Event], None] = _ignore,
-    audience: EvaluationObservers | None = None,
+    observers: EvaluationObservers | None = None,
 ) -> EvaluationResult:
     hooks = Hooks(config.callbacks)
-    evaluator = Evaluator(config, launcher, choose_device(config.device), config.seed, hooks, emit)
-    evaluator.audience = audience or EvaluationObservers()
+    device = await run_in_thread(choose_device, config.device)
+    evaluator = Evaluator(config, launcher, device, config.seed, hooks, emit)
+    evaluator.audience = observers or EvaluationObservers()
     evaluator.opponents = await run_in_thread(evaluation_opponents, config)
     with single_threaded(), unwrapped_errors():
         async with anyio.create_task_group() as group:

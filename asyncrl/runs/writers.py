@@ -1,20 +1,27 @@
 """Writing a run's events to TensorBoard, and its episodes to recordings."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from msgspec.structs import asdict
 
+from asyncrl.config import Config
 from asyncrl.config.serialization import name_of, short_name
 from asyncrl.episodes.codec import decode
 from asyncrl.episodes.recording import RecordingWriter
-from asyncrl.events import EvaluationResult, Event, Progress, RunEnd
+from asyncrl.events import EvaluationResult, Event, Progress, RunEnd, RunWarning
 from asyncrl.policies.weights import SINGLE_POLICY
-from asyncrl.runners.collector import EncodedRollout
+from asyncrl.runs.folder import is_disk_full
+
+if TYPE_CHECKING:  # these import torch, which is done off the loop
+    from asyncrl.learner import Learner
+    from asyncrl.runners.collector import EncodedRollout
+
+_ROOM_FOR_LOGS_BYTES = 1 << 20
 
 
 class TensorBoardLog:
@@ -60,21 +67,17 @@ def _scalars(event: Progress | EvaluationResult) -> dict[str, float]:
 
 
 class Recordings(ExitStack):
-    """A single agent's episodes go to `path`. Other policies get their names before its suffix.
-
-    Its methods block on the disk.
-    """
+    """A single agent's episodes go to `path`. Other policies get their names before its suffix."""
 
     def __init__(self, path: Path, env: object) -> None:
         super().__init__()
-        self.has_stopped = False
-        self._path, self._env = path, short_name(name_of(env)).encode(errors="replace").decode()
+        self._path = path
+        self._env = short_name(name_of(env)).encode(errors="replace").decode()
         self._writers: dict[str, RecordingWriter] = {}
 
-    def write(self, deliveries: Iterable[EncodedRollout]) -> None:
-        if self.has_stopped:
-            return
-        for name, spec, message in (item for delivery in deliveries for item in delivery.messages):
+    def write(self, rollouts: "Iterable[EncodedRollout]") -> None:
+        """Blocks on the disk."""
+        for name, spec, message in (item for rollout in rollouts for item in rollout.messages):
             if name not in self._writers:
                 path = self._path
                 if name != SINGLE_POLICY:
@@ -84,10 +87,40 @@ class Recordings(ExitStack):
                 self._writers[name] = self.enter_context(writer)
             self._writers[name].write(message)
 
-    def give_way(self, size: int) -> bool:
-        """Stop, and free `size` bytes by taking back the newest episodes. False if none were left to take."""
-        self.has_stopped = True
-        freed = 0
-        for writer in self._writers.values():
-            freed += writer.take_back(size // len(self._writers))
-        return freed > 0
+
+class TrainingRecordings(Recordings):
+    """A run's `training.episodes`, written in the learner's thread. An error stops it, and not the run."""
+
+    def __init__(self, run_dir: Path, config: Config, learner: "Learner", emit: Callable[[Event], None]):
+        super().__init__(run_dir / "training.episodes", config.env)
+        self._config = config
+        self._learner = learner
+        self._emit = emit
+        self._has_stopped = False
+
+    async def add(self, batch: "list[EncodedRollout]") -> None:
+        try:
+            await self._learner.thread.run(self._write_unless_stopped, batch)
+        except OSError as error:
+            if is_disk_full(error):
+                await self.make_room(str(error))
+            else:
+                self._has_stopped = True
+                self._emit(RunWarning(message=f"the recording has stopped: {error}"))
+
+    async def make_room(self, cause: str) -> bool:
+        """Stop, and drop the newest episodes so that the checkpoints fit. False if none were left."""
+        if not self._config.record:
+            return False
+        if not self._has_stopped:
+            self._emit(RunWarning(message=f"the recording has stopped, and has given up its end: {cause}"))
+        size = _ROOM_FOR_LOGS_BYTES + (self._config.checkpoint.keep + 2) * self._learner.state.nbytes
+        return await self._learner.thread.run(self._truncate, size)
+
+    def _write_unless_stopped(self, batch: "list[EncodedRollout]") -> None:
+        if not self._has_stopped:
+            self.write(batch)
+
+    def _truncate(self, size: int) -> bool:
+        self._has_stopped = True
+        return sum(writer.take_back(size // len(self._writers)) for writer in self._writers.values()) > 0

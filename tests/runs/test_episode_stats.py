@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asyncrl.episodes.results import EpisodeResult
-from asyncrl.runs.episode_stats import RECENT_EPISODES, REMEMBERED_RETURNS, StartOrder, meets_target
+from asyncrl.runs.episode_stats import KEPT_RETURNS, RECENT_EPISODES, StartOrder, meets_target
 
 
 @given(st.lists(st.integers(0, 3), max_size=40))
@@ -15,26 +15,28 @@ def test_episodes_come_out_once_each_and_in_the_order_in_which_they_began(ending
     for now, env in enumerate([*endings, 0, 1, 2, 3], 1):
         released += order.ended(env, EpisodeResult(began[env], now, {}, env))
         began[env] = now
-    starts = [score.episode_return for score in released]
+    starts = [result.episode_return for result in released]
     assert starts == sorted(starts)
     assert set(range(1, len(endings) + 1)) <= set(starts) | set(range(min(began), len(endings) + 5))
-    assert len({score.length for score in released}) == len(released) >= 4
+    assert len({result.length for result in released}) == len(released) >= 4
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.sets(st.integers(1, 2))), max_size=30))
-def test_no_episode_is_lost_as_envs_break_and_recover(turns):
+def test_no_episode_is_lost_as_envs_break_and_recover(endings):
     order, released = StartOrder(), []
     order.join(range(3))
-    for now, (env, broken) in enumerate([*turns, (0, {0, 1, 2})]):
+    for now, (env, broken) in enumerate([*endings, (0, {0, 1, 2})]):
         released += order.ended(env, EpisodeResult(0, now, {}, env))
-        released += order.review([SimpleNamespace(env_index=i, state="stuck", steps=0) for i in broken])
-    assert sorted(score.length for score in released) == list(range(len(turns) + 1))
+        released += order.update_awaited(
+            [SimpleNamespace(env_index=i, state="stuck", steps=0) for i in broken]
+        )
+    assert sorted(result.length for result in released) == list(range(len(endings) + 1))
 
 
 def is_ever_met(returns, target):
-    scores = [EpisodeResult(value, 1 + index, {}, 0) for index, value in enumerate(returns)]
+    results = [EpisodeResult(value, 1 + index, {}, 0) for index, value in enumerate(returns)]
     return any(
-        meets_target(scores[:end][-RECENT_EPISODES:], returns[:end][-REMEMBERED_RETURNS:], target)
+        meets_target(results[:end][-RECENT_EPISODES:], returns[:end][-KEPT_RETURNS:], target)
         for end in range(1, len(returns) + 1)
     )
 

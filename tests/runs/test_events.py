@@ -50,19 +50,19 @@ def test_the_users_own_config_is_not_overwritten():
 
 
 def test_repeats_of_one_fault_share_a_line():
-    repeats = EventCoalescer()
+    coalescer = EventCoalescer()
     for event in (fault(0), fault(1), fault(0), fault(0, "other")):
-        repeats.add(event)
-    assert [(event.env_index, event.count) for event in repeats.release()] == [(0, 2), (1, 1), (0, 1)]
-    assert not repeats.release()
+        coalescer.add(event)
+    assert [(event.env_index, event.count) for event in coalescer.release()] == [(0, 2), (1, 1), (0, 1)]
+    assert not coalescer.release()
 
 
 def test_a_flood_from_many_slots_takes_few_lines_and_loses_no_count():
-    repeats, lines = EventCoalescer(), []
+    coalescer, lines = EventCoalescer(), []
     for _ in range(20):
         for slot in range(500):
-            repeats.add(fault(slot))
-        lines += repeats.release()
+            coalescer.add(fault(slot))
+        lines += coalescer.release()
     assert len(lines) < 300
     assert sum((line.counts_by_env or {line.env_index: line.count}).get(7, 0) for line in lines) == 20
 
@@ -75,6 +75,14 @@ async def test_a_stalled_subscriber_is_told_what_it_missed():
     bus.close()
     [(missed, *kept)] = [batch async for batch in bus.batches()]
     assert (missed.type, missed.count + len(kept), kept[-1].message) == ("missed", 5000, "4999")
+
+
+@pytest.mark.anyio
+async def test_the_bus_publishes_held_faults_by_itself():
+    bus = EventBus()
+    bus.emit(fault(0))
+    bus.emit(fault(0))
+    assert [event.count for event in await anext(bus.batches())] == [2]
 
 
 def test_a_torn_line_does_not_spoil_the_next(tmp_path):

@@ -2,72 +2,63 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import anyio
+from msgspec.structs import replace
 
 from asyncrl.actors.thread import run_in_thread
-from asyncrl.callbacks import Hooks
-from asyncrl.config import Checkpoint, Config
-from asyncrl.events import CheckpointSaved, Event, RunWarning
-from asyncrl.learner import Learner
+from asyncrl.episodes.results import EvaluationRank
+from asyncrl.events import CheckpointSaved, RunWarning
+from asyncrl.learner import Learner, LearnerState
 from asyncrl.runs.checkpoints.files import Checkpoints, StoredRun
 from asyncrl.runs.checkpoints.replay import ReplayFile
+from asyncrl.runs.checkpoints.saving import store
 from asyncrl.runs.folder import is_disk_full
-
-T = TypeVar("T")
+from asyncrl.runs.plan import RunPlan
+from asyncrl.runs.run import Run
+from asyncrl.runs.writers import TrainingRecordings
 
 _REPLAY_SHARE_OF_TIME = 0.05
 
 
 class Checkpointer:
-    def __init__(
-        self,
-        run_dir: Path,
-        settings: Checkpoint,
-        capture: Callable[[], StoredRun],
-        make_room: Callable[[], Awaitable[bool]],
-        hooks: Hooks,
-        emit: Callable[[Event], None],
-    ) -> None:
-        """`capture` gives the run as it stands. It only gathers snapshots that exist, so it is quick.
-
-        `make_room` frees some of a full disk, and says whether it could.
-        """
-        self._run_dir, self._checkpoints, self._make_room = run_dir, Checkpoints(run_dir), make_room
-        self._settings, self._capture, self._hooks, self._emit = settings, capture, hooks, emit
-        self._learner: Learner | None = None
-        self._replay_due = 0.0
+    def __init__(self, run: Run, plan: RunPlan, learner: Learner, recordings: TrainingRecordings) -> None:
         self.problem: str | None = None
         """Why the latest save failed, if it did."""
-        self._turn = asyncio.Lock()
+        self._run = run
+        self._plan = plan
+        self._learner = learner
+        self._recordings = recordings
+        self._checkpoints = Checkpoints(run.folder.path)
+        self._replay = ReplayFile(run.folder.path, plan.config)
+        self._replay_due = 0.0
+        self._saving = asyncio.Lock()
         self._final: Path | None = None
 
-    async def attend(self, learner: Learner, config: Config, *, same_env: bool) -> None:
-        """Keep this learner's replay from now on, and give it back what it had."""
-        self._learner, warnings = learner, list[str]()
-        self._replay = ReplayFile(self._run_dir, config)
-        if learner.buffers and learner.state.env_steps:
-            await learner.thread.run(
-                partial(self._replay.load, learner.buffers, warnings.append, same_env=same_env)
-            )
+    async def load_replay(self) -> None:
+        """Refill the buffers of a resumed run."""
+        if not (self._uses_replay and self._learner.state.env_steps):
+            return
+        warnings: list[str] = []
+        load = partial(self._replay.load, same_env=not self._plan.changes.of_env)
+        await self._learner.thread.run(load, self._learner.buffers, warnings.append)
         for message in warnings:
-            self._emit(RunWarning(message=message))
+            self._run.emit(RunWarning(message=message))
 
     async def save(self, *, with_replay: bool = True) -> Path:
         """Raises `OSError` if the disk refuses. The earlier checkpoints are then untouched."""
-        async with self._turn:
+        async with self._saving:
             if self._final is not None:
                 return self._final
             stored = self._capture()
-            path = await self._with_room(
-                partial(run_in_thread, self._checkpoints.save, stored, self._settings.keep)
+            path = await self._write(
+                partial(self._checkpoints.save, stored, self._plan.config.checkpoint.keep)
             )
-            if with_replay and self._learner is not None and self._learner.buffers:
-                await self._learner.thread.run(self._save_replay, self._learner)
+            if with_replay and self._uses_replay:
+                await self._learner.thread.run(self._save_replay)
         await self._announce(CheckpointSaved(path=str(path), env_steps=stored.env_steps))
         return path
 
@@ -75,45 +66,75 @@ class Checkpointer:
         """Now, and then at each interval."""
         while True:
             await self.try_to_save(with_replay=time.monotonic() >= self._replay_due)
-            await anyio.sleep(self._settings.interval_s)
+            await anyio.sleep(self._plan.config.checkpoint.interval_s)
 
     async def close(self) -> None:
         """Save for the last time. If that fails, `problem` says why."""
         self._final = await self.try_to_save()
 
-    async def save_best(self, stored: StoredRun) -> None:
+    async def save_best(self, state: LearnerState, rank: EvaluationRank) -> None:
+        state = replace(state, algorithms={})
+        stored = store(self._plan.config, self._plan.spec, state, eval_return=rank.mean, standing=rank)
         with anyio.CancelScope(shield=True):
             try:
-                async with self._turn:
-                    path = await self._with_room(partial(run_in_thread, self._checkpoints.save_best, stored))
+                async with self._saving:
+                    path = await self._write(partial(self._checkpoints.save_best, stored))
             except OSError as error:
-                self._emit(RunWarning(message=f"the best checkpoint could not be saved: {error}"))
+                self._run.emit(RunWarning(message=f"the best checkpoint could not be saved: {error}"))
                 return
         await self._announce(CheckpointSaved(path=str(path), env_steps=stored.env_steps, best=True))
 
     async def try_to_save(self, *, with_replay: bool = True) -> Path | None:
         """A full disk may yet be cleared, so it only gives a warning."""
         try:
-            path, self.problem = await self.save(with_replay=with_replay), None
+            path = await self.save(with_replay=with_replay)
         except OSError as error:
-            path, self.problem = None, str(error)
-            self._emit(RunWarning(message=f"a checkpoint could not be saved: {error}"))
+            self.problem = str(error)
+            self._run.emit(RunWarning(message=f"a checkpoint could not be saved: {error}"))
+            return None
+        self.problem = None
         return path
 
-    async def _with_room(self, save: Callable[[], Awaitable[T]]) -> T:
+    async def retire_best(self) -> Path | None:
+        """Keep the best checkpoint under another name, and return that."""
+        return await run_in_thread(self._checkpoints.retire_best)
+
+    @property
+    def _uses_replay(self) -> bool:
+        """A launch that trains nothing leaves the replay file alone."""
+        return self._plan.trains and bool(self._learner.buffers)
+
+    def _capture(self) -> StoredRun:
+        """It only gathers snapshots that exist, so it is quick."""
+        run, plan = self._run, self._plan
+        return store(
+            plan.config,
+            plan.spec,
+            self._learner.state,
+            reported_steps=run.env_steps if run.stop_reason else 0,
+            seconds=run.counters.seconds,
+            resumes=run.counters.resumes,
+            counts=replace(run.stats.counts),
+            settings=plan.record if plan.trains else run.history.settings,
+            env_values=run.runner_group.curriculum.plain_values(),
+        )
+
+    async def _write(self, save: Callable[[], Path]) -> Path:
+        """On a full disk, try again for as long as the recording can be cut back."""
         while True:
             try:
-                return await save()
+                return await run_in_thread(save)
             except OSError as error:
-                if not (is_disk_full(error) and await self._make_room()):
+                cause = "the disk has no room for a checkpoint"
+                if not (is_disk_full(error) and await self._recordings.make_room(cause)):
                     raise
 
-    def _save_replay(self, learner: Learner) -> None:
-        """In the learner's thread, so the training waits. That is why it is rationed."""
+    def _save_replay(self) -> None:
+        """In the learner's thread, so the training waits. That is why its share of the time is limited."""
         began = time.monotonic()
-        self._replay.save(learner.buffers)
+        self._replay.save(self._learner.buffers)
         self._replay_due = began + (time.monotonic() - began) / _REPLAY_SHARE_OF_TIME
 
     async def _announce(self, saved: CheckpointSaved) -> None:
-        self._emit(saved)
-        await self._hooks.fire("on_checkpoint", saved)
+        self._run.emit(saved)
+        await self._run.hooks.fire("on_checkpoint", saved)

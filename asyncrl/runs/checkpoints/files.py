@@ -66,7 +66,7 @@ class StoredRun(msgspec.Struct, kw_only=True):
     """Set in the best checkpoint, as is the next, but for format 1."""
     standing: EvaluationRank | None = None
     settings: bytes = b""
-    """The record of the launch that saved it. Format 1 has only the folder's."""
+    """The config, as TOML, that the weights were last trained with. Format 1 has only the folder's."""
     reported_steps: int = 0
     """With those that were recorded, but not yet trained on, when the run stopped."""
     seconds: float = 0.0

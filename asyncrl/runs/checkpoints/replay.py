@@ -52,7 +52,8 @@ class ReplayFile:
                     for name in header.policies:
                         buffers.get(name, EpisodesBuffer(1)).load(file)
                     return
-            reason = f"{[*changed, 'env_config'][0]} has changed. It is kept as {set_aside(self._path)}"
+            setting = changed[0] if changed else "env_config"
+            reason = f"{setting} has changed. It is kept as {set_aside(self._path)}"
         except (FormatError, OSError) as error:
             reason = f"{self._path} cannot be read: {error}"
         warn(f"the run goes on without its earlier replay, since {reason}")
