@@ -59,12 +59,12 @@ class _ActorLink:
         self._next: asyncio.Future[bytes] | None = None
 
     async def send(self, message: bytes) -> None:
-        with _losses():
+        with _ray_errors_as_lost_runner():
             await self._actor.put.remote(message)
 
     async def receive(self) -> bytes:
         """Cancelling loses no message: the same request is awaited again."""
-        with _losses():
+        with _ray_errors_as_lost_runner():
             self._next = self._next or asyncio.wrap_future(self._actor.get.remote().future())
             self._next.add_done_callback(_mark_seen)
             await asyncio.wait([self._next])
@@ -75,7 +75,7 @@ class _ActorLink:
 
 
 class _Actor:
-    """Its `send` and `receive` are the outpost's end of the link. `put` and `get` are the trainer's."""
+    """Its `send` and `receive` are the server's end of the link. `put` and `get` are the trainer's."""
 
     def __init__(self, path: list[str], folder: str) -> None:
         # Where the node shares the trainer's files, names of modules and files mean the same.
@@ -113,7 +113,7 @@ def _mark_seen(request: "asyncio.Future[bytes]") -> None:
 
 
 @contextmanager
-def _losses() -> Iterator[None]:
+def _ray_errors_as_lost_runner() -> Iterator[None]:
     from ray.exceptions import RayError
 
     try:

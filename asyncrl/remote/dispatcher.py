@@ -1,4 +1,4 @@
-"""Starting remote runners, and pacing them."""
+"""Starting remote runners, and limiting their rate."""
 
 import asyncio
 from collections.abc import Callable
@@ -24,31 +24,32 @@ from asyncrl.runners.runner import RunnerChannels
 
 OpenLink = Callable[[], AbstractAsyncContextManager[Link]]
 
-_LEAST_SILENCE_S = 10.0
+_MIN_TIMEOUT_S = 10.0
 _CLOSE_S = 4.0
 
 
 class Dispatcher:
-    """Paces remote runners with grants: each allows a share of one batch, and is answered by its steps.
+    """Limits remote runners with grants: each allows a share of one batch, and is answered by its steps.
 
     A grant goes to whichever runner has the fewest, and none holds more than its share of what the lag
     allows. So a slow or stuck one does not hold up the others.
     """
 
     def __init__(self, config: Config, launcher: Launcher, device: torch.device, open_link: OpenLink) -> None:
-        self._faults, self._open_link, self._relays = config.faults, open_link, list[RunnerProxy]()
-        self._is_inline, self._launcher = launcher.mode == "inline", launcher
+        self._launcher = launcher
+        self._open_link = open_link
+        self._proxies: list[RunnerProxy] = []
         self._device = str(device) if config.runners.placement == "process" else "cpu"  # Ray reserves no GPU
-        self._runners, self._max_lag = config.runners.num_env_runners, config.algorithm.max_policy_lag
-        # The envs travel by themselves, and the settings of a user's algorithm may not be importable there.
+        self._max_lag = config.algorithm.max_policy_lag
+        # The env is sent separately, and a user's algorithm settings may not be importable there.
         algorithm = config.algorithm if type(config.algorithm) in ALGORITHMS.values() else PPO()
         evaluation = replace(config.evaluation, env=None, env_config={})
         self._config = replace(config, env=name_of(config.env), algorithm=algorithm, evaluation=evaluation)
-        self._env = pack(launcher.source)
+        self._env_factory = pack(launcher.source)
 
-    async def work(self, roster: EnvIdentities, channels: RunnerChannels) -> None:
-        """One life of a runner. It runs until it is cancelled, or fails."""
-        start = Start(self._config, self._env, roster, self._device, str(self._launcher.logs))
+    async def work(self, identities: EnvIdentities, channels: RunnerChannels) -> None:
+        """Start one runner, and serve it until this is cancelled, or the runner fails."""
+        start = Start(self._config, self._env_factory, identities, self._device, str(self._launcher.logs))
         try:
             message = cloudpickle.dumps(start)
         except Exception as error:
@@ -57,50 +58,49 @@ class Dispatcher:
                 f'runners.placement = "{placement}" needs a config that can be pickled: {error}'
             ) from None
         async with self._open_link() as link:
-            with anyio.move_on_after(self._faults.start_timeout_s):
+            with anyio.move_on_after(self._config.faults.start_timeout_s):
                 await link.send(message)
             with (
-                channels.rate_limiter.account(asyncio.Event()) as account,
+                channels.rate_limiter.account(asyncio.Event()) as steps,
                 ExitStack() as joined,
                 unwrapped_errors(),
             ):
-                relay = RunnerProxy(link, roster, channels, account)
+                proxy = RunnerProxy(link, identities, channels, steps)
                 try:
                     async with anyio.create_task_group() as group:
-                        group.start_soon(relay.send_orders, self._deal)
-                        group.start_soon(relay.forward)
-                        await self._listen(relay, channels, joined)
+                        group.start_soon(proxy.send_instructions, self._issue_grants)
+                        group.start_soon(proxy.forward_rollouts)
+                        await self._receive_reports(proxy, channels, joined)
                 finally:
                     with anyio.move_on_after(_CLOSE_S, shield=True):
-                        await relay.dismiss()
+                        await proxy.stop()
 
-    async def _listen(self, relay: RunnerProxy, channels: RunnerChannels, joined: ExitStack) -> None:
-        faults, patience_s = self._faults, self._faults.start_timeout_s
+    async def _receive_reports(self, proxy: RunnerProxy, channels: RunnerChannels, joined: ExitStack) -> None:
+        faults = self._config.faults
+        timeout_s = faults.start_timeout_s
         while True:
-            report = await relay.receive(max(patience_s, _LEAST_SILENCE_S))
+            report = await proxy.receive(max(timeout_s, _MIN_TIMEOUT_S))
             if report.error is not None:
                 raise report.error
             if report.spec is not None:
-                joined.enter_context(channels.join(relay))
-                self._relays.append(relay)
-                joined.callback(self._relays.remove, relay)
+                joined.enter_context(channels.join(proxy))
+                self._proxies.append(proxy)
+                joined.callback(self._proxies.remove, proxy)
                 # An inline env blocks its runner for as long as any of its calls takes.
-                patience_s = (
-                    max(patience_s, faults.reset_timeout_s) if self._is_inline else faults.step_timeout_s
-                )
+                is_inline = self._launcher.mode == "inline"
+                timeout_s = max(timeout_s, faults.reset_timeout_s) if is_inline else faults.step_timeout_s
 
-    def _deal(self, channels: RunnerChannels) -> None:
-        grant_steps = _grant_steps(channels.rate_limiter.batch_steps, self._runners)
-        most_open = (self._max_lag + 1) * channels.rate_limiter.batch_steps / self._runners
-        while (
-            self._relays
-            and channels.policies.value is not None
-            and channels.rate_limiter.allowance >= grant_steps
-        ):
-            working = [relay for relay in self._relays if relay.healthy and relay.outstanding < most_open]
-            if not working:
+    def _issue_grants(self, channels: RunnerChannels) -> None:
+        if channels.policies.value is None:
+            return
+        batch_steps, runners = channels.rate_limiter.batch_steps, self._config.runners.num_env_runners
+        grant_steps = _grant_steps(batch_steps, runners)
+        most_outstanding = (self._max_lag + 1) * batch_steps / runners
+        while channels.rate_limiter.allowance >= grant_steps:
+            ready = [p for p in self._proxies if p.healthy and p.outstanding < most_outstanding]
+            if not ready:
                 return
-            min(working, key=lambda relay: relay.outstanding).grant(grant_steps)
+            min(ready, key=lambda proxy: proxy.outstanding).grant(grant_steps)
 
 
 @cache

@@ -29,45 +29,46 @@ class Link(Protocol):
 
 class Start(Struct):
     config: Config
-    env: bytes
-    """See `shipping.pack`."""
-    roster: EnvIdentities
+    env_factory: bytes
+    """See `pickling.pack`."""
+    identities: EnvIdentities
     device: str
     logs: str
 
 
-class Orders(Struct):
-    """All that has changed since the last ones."""
+class Instructions(Struct):
+    """From the trainer: all that has changed since the last ones."""
 
     policies: PolicyWeights | None = None
     """With only the weights that are new."""
-    kept: list[str] = []
+    unchanged: list[str] = []
     """The policies whose weights are as before."""
     grants: int = 0
     grant_steps: int = 0
     """The steps that each allows. That never changes, but is not known until an env has been built."""
-    held: bool = False
+    gate_closed: bool = False
     setup: dict[str, EnvCall] | None = None
-    errands: dict[int, EnvCall] = {}
+    calls: dict[int, EnvCall] = {}
+    """By an id, under which `Report.call_results` answers."""
     stop: bool = False
 
 
 class Report(Struct):
-    """All that has happened since the last one, and how things stand."""
+    """From the runner: all that has happened since the last one, and its current state."""
 
     spec: EnvSpec | None = None
     """Sent once, when the first env is built."""
     traits: EnvTraits | None = None
-    delivery: EncodedRollout | None = None
+    rollout: EncodedRollout | None = None
     """Some or all of the steps of one grant."""
     events: list[Event] = []
     episodes: list[tuple[EpisodeResult, End | None]] = []
     """Those that have ended, with the end of each that a fault interrupted."""
-    answers: dict[int, list[Any] | Exception] = {}
+    call_results: dict[int, list[Any] | Exception] = {}
     error: Exception | None = None
     steps_held: int = 0
     healthy: int = 0
-    at_rest: bool = False
+    settled: bool = False
     acting_s: float = 0.0
     logged: dict[str, float] = {}
     slots: list[SlotStatus] | None = None

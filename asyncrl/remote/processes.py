@@ -21,14 +21,15 @@ from asyncrl.streams import forgive_lost_output
 
 # Not `-m`, and not multiprocessing: the user's script is never run again, so it needs no main guard.
 _START = "import sys; sys.path[:] = sys.argv[3:]; from asyncrl.remote.processes import main; main()"
-_PREFIX = 8
+_LENGTH_BYTES = 8
 _READ_AHEAD_BYTES = 16 << 20
 _ORPHANS_S = 4.0
 
 
 class _SocketLink:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self.writer = reader, writer
+        self._reader = reader
+        self.writer = writer
         self._size: int | None = None
 
     @classmethod
@@ -40,7 +41,7 @@ class _SocketLink:
         try:
             if self.writer.is_closing():
                 raise ConnectionError
-            self.writer.writelines([len(message).to_bytes(_PREFIX), message])
+            self.writer.writelines([len(message).to_bytes(_LENGTH_BYTES), message])
             await self.writer.drain()
         except ConnectionError:
             raise RunnerLost("the runner's process has exited") from None
@@ -48,8 +49,9 @@ class _SocketLink:
     async def receive(self) -> bytes:
         try:
             if self._size is None:
-                self._size = int.from_bytes(await self._reader.readexactly(_PREFIX))
-            message, self._size = await self._reader.readexactly(self._size), None
+                self._size = int.from_bytes(await self._reader.readexactly(_LENGTH_BYTES))
+            message = await self._reader.readexactly(self._size)
+            self._size = None
         except (ConnectionError, asyncio.IncompleteReadError):
             raise RunnerLost("the runner's process has exited") from None
         return message
@@ -59,8 +61,8 @@ class _SocketLink:
 async def open_process() -> AsyncIterator[_SocketLink]:
     """Leaving kills the process, and waits until the envs that it leaves behind are closed."""
     ours, theirs = socket.socketpair()
-    # Its template holds this pipe open too, so the pipe's end means that every env of theirs is gone.
-    vigil, held_open = os.pipe()
+    # Its fork server holds this pipe open too, so end of file means that all of its envs are gone.
+    exit_pipe, held_open = os.pipe()
     with theirs, os.fdopen(held_open, "wb"):
         process = subprocess.Popen(
             [sys.executable, "-c", _START, str(theirs.fileno()), str(held_open), *sys.path],
@@ -77,11 +79,11 @@ async def open_process() -> AsyncIterator[_SocketLink]:
     finally:
         process.kill()
         process.wait()
-        with os.fdopen(vigil, "rb"), anyio.CancelScope(shield=True):
-            await run_in_thread(_await_end, vigil)
+        with os.fdopen(exit_pipe, "rb"), anyio.CancelScope(shield=True):
+            await run_in_thread(_wait_for_eof, exit_pipe)
 
 
-def _await_end(pipe: int) -> None:
+def _wait_for_eof(pipe: int) -> None:
     with selectors.DefaultSelector() as selector:
         selector.register(pipe, selectors.EVENT_READ)
         selector.select(_ORPHANS_S)

@@ -1,4 +1,4 @@
-"""The trainer's side: it joins a remote runner's link to the run's own ports."""
+"""The trainer's side: it joins a remote runner's link to the run's own channels."""
 
 import asyncio
 import pickle
@@ -19,7 +19,7 @@ from asyncrl.envs.spaces import EnvSpec
 from asyncrl.errors import RunnerLost
 from asyncrl.live import SlotStatus
 from asyncrl.policies.weights import PolicyWeights
-from asyncrl.remote.messages import Link, Orders, Report
+from asyncrl.remote.messages import Instructions, Link, Report
 from asyncrl.runners.collector import EncodedRollout
 from asyncrl.runners.rate_limiter import RunnerSteps
 from asyncrl.runners.runner import RunnerChannels
@@ -32,140 +32,146 @@ class RunnerProxy:
     traits: EnvTraits
 
     def __init__(
-        self, link: Link, roster: EnvIdentities, channels: RunnerChannels, account: RunnerSteps
+        self, link: Link, identities: EnvIdentities, channels: RunnerChannels, steps: RunnerSteps
     ) -> None:
         self.outstanding = 0
         """The steps that have been granted and not yet queued."""
-        self._link, self._roster, self._channels, self._account = link, roster, channels, account
-        self._grant_steps, self._orders, self._last = 0, Orders(), Report()
+        self._link = link
+        self._identities = identities
+        self._channels = channels
+        self._steps = steps
+        self._grant_steps = 0
+        self._unsent = Instructions()
+        self._last_report = Report()
         self._arriving = EncodedRollout(0, [])
         """A grant's steps are passed on in one piece, so that batches stay whole if the runner dies."""
         self._arrived: Channel[EncodedRollout] = Channel(steps=float("inf"))  # the grants bound it
-        self._arrived_steps, self._slots = 0, list[SlotStatus]()
-        self._answers: dict[int, asyncio.Future[list[Any]]] = {}
-        self._numbers, self._is_over = count(), False
+        self._arrived_steps = 0
+        self._slots: list[SlotStatus] = []
+        self._pending_calls: dict[int, asyncio.Future[list[Any]]] = {}
+        self._call_ids = count()
+        self._is_stopping = False
 
     @property
     def healthy(self) -> int:
-        return self._last.healthy
+        return self._last_report.healthy
 
     @property
     def settled(self) -> bool:
-        return self._last.at_rest
+        return self._last_report.settled
 
     def slots(self) -> list[SlotStatus]:
         return [replace(slot) for slot in self._slots]
 
-    async def ask(self, errand: EnvCall) -> list[Any]:
-        cloudpickle.dumps(errand)  # here, so that an error is the caller's and not the runner's
-        if self._is_over:
+    async def ask(self, call: EnvCall) -> list[Any]:
+        cloudpickle.dumps(call)  # here, so that an error is the caller's and not the runner's
+        if self._is_stopping:
             return []
-        number = next(self._numbers)
-        self._orders.errands[number] = errand
-        self._answers[number] = asyncio.get_running_loop().create_future()
-        self._account.wake.set()
-        return await asyncio.shield(self._answers[number])
+        call_id = next(self._call_ids)
+        self._unsent.calls[call_id] = call
+        self._pending_calls[call_id] = asyncio.get_running_loop().create_future()
+        self._wake_sender()
+        return await asyncio.shield(self._pending_calls[call_id])
 
     def grant(self, steps: int) -> None:
-        self._orders.grants += 1
-        self._orders.grant_steps = self._grant_steps = steps
+        self._unsent.grants += 1
+        self._unsent.grant_steps = self._grant_steps = steps
         self.outstanding += steps
-        self._update_account()
-        self._account.wake.set()
+        self._update_rate_limiter()
+        self._wake_sender()
 
-    async def send_orders(self, deal: Callable[[RunnerChannels], None]) -> None:
+    async def send_instructions(self, issue_grants: Callable[[RunnerChannels], None]) -> None:
         """Each report wakes this too, which is how the gate and the curriculum are noticed."""
-        channels, wake = self._channels, self._account.wake
-        known: PolicyWeights | None = None
-        held, setup = False, self._roster.setup.copy()
+        channels, wake = self._channels, self._steps.wake
+        last_sent: PolicyWeights | None = None
+        gate_closed = False
+        setup = self._identities.setup.copy()
         while True:
             await wake.wait()
-            deal(channels)
+            issue_grants(channels)
             wake.clear()
-            orders, self._orders = self._orders, Orders()
-            if (policies := channels.policies.value) is not None and policies is not known:
-                new = {
-                    k: w
-                    for k, w in policies.weights.items()
-                    if known is None or known.weights.get(k) is not w
-                }
-                orders.policies, orders.kept = (
-                    replace(policies, weights=new),
-                    [*policies.weights.keys() - new.keys()],
-                )
-                known = policies
-            if self._roster.setup != setup:
-                orders.setup = setup = self._roster.setup.copy()
-            if orders != Orders() or held != channels.gate.closed:
-                orders.held = held = channels.gate.closed
+            instructions, self._unsent = self._unsent, Instructions()
+            if (policies := channels.policies.value) is not None and policies is not last_sent:
+                before = last_sent.weights if last_sent else {}
+                new = {name: w for name, w in policies.weights.items() if before.get(name) is not w}
+                instructions.policies = replace(policies, weights=new)
+                instructions.unchanged = [*policies.weights.keys() - new.keys()]
+                last_sent = policies
+            if self._identities.setup != setup:
+                instructions.setup = setup = self._identities.setup.copy()
+            if instructions != Instructions() or gate_closed != channels.gate.closed:
+                instructions.gate_closed = gate_closed = channels.gate.closed
                 with suppress(RunnerLost):  # `receive` will say why
-                    await self._link.send(cloudpickle.dumps(orders))
+                    await self._link.send(cloudpickle.dumps(instructions))
 
-    async def forward(self) -> None:
+    async def forward_rollouts(self) -> None:
         while True:
-            delivery = await self._arrived.receive()
-            await self._channels.queue.send(delivery, steps=delivery.env_steps, size=delivery.size)
-            self._channels.sent += delivery.env_steps
-            self.outstanding -= delivery.env_steps
-            self._arrived_steps -= delivery.env_steps
-            self._update_account(sent=delivery.env_steps)
-            del delivery  # or it would be held until the next one comes
+            rollout = await self._arrived.receive()
+            await self._channels.queue.send(rollout, steps=rollout.env_steps, size=rollout.size)
+            self._channels.sent += rollout.env_steps
+            self.outstanding -= rollout.env_steps
+            self._arrived_steps -= rollout.env_steps
+            self._update_rate_limiter(sent=rollout.env_steps)
+            del rollout  # or it would be held until the next one comes
 
-    async def receive(self, patience_s: float) -> Report:
-        with anyio.move_on_after(patience_s):
+    async def receive(self, timeout_s: float) -> Report:
+        with anyio.move_on_after(timeout_s):
             report: Report = pickle.loads(await self._link.receive())
-            await self._take_in(report)
+            await self._apply(report)
             return report
-        raise RunnerLost(f"the runner has not been heard from for {patience_s:g} s")
+        raise RunnerLost(f"the runner has not been heard from for {timeout_s:g} s")
 
-    async def dismiss(self) -> None:
-        """Have it close its envs, and pass on what it says meanwhile."""
-        self._is_over = True
-        for answer in self._answers.values():
-            answer.set_result([])
-        self._answers.clear()
+    async def stop(self) -> None:
+        """Have the runner close its envs, and pass on its events meanwhile."""
+        self._is_stopping = True
+        for future in self._pending_calls.values():
+            future.set_result([])
+        self._pending_calls.clear()
         with suppress(RunnerLost):
-            await self._link.send(pickle.dumps(Orders(stop=True)))
+            await self._link.send(pickle.dumps(Instructions(stop=True)))
             while True:
                 for event in pickle.loads(await self._link.receive()).events:
                     self._channels.emit(event)
 
-    async def _take_in(self, report: Report) -> None:
+    async def _apply(self, report: Report) -> None:
         channels = self._channels
         if report.spec is not None and report.traits is not None:
             self.spec, self.traits = report.spec, report.traits
         self._slots = report.slots or self._slots
-        channels.busy.add(report.acting_s - self._last.acting_s)
+        channels.busy.add(report.acting_s - self._last_report.acting_s)
         channels.hooks.logged_elsewhere |= report.logged
         if report.restarts is not None:
-            self._roster.catch_up(report.restarts)
+            self._identities.catch_up(report.restarts)
         for event in report.events:
             channels.emit(event)
-        if report.delivery is not None:
-            self._arriving.env_steps += report.delivery.env_steps
-            self._arriving.messages += report.delivery.messages
+        if report.rollout is not None:
+            self._arriving.env_steps += report.rollout.env_steps
+            self._arriving.messages += report.rollout.messages
             if self._arriving.env_steps >= self._grant_steps:
                 whole, self._arriving = self._arriving, EncodedRollout(0, [])
                 self._arrived_steps += whole.env_steps
                 await self._arrived.send(whole, steps=whole.env_steps)
-        self._last = replace(report, delivery=None)
-        self._update_account()
-        for score, interruption in report.episodes:
+        self._last_report = replace(report, rollout=None)
+        self._update_rate_limiter()
+        for episode, interruption in report.episodes:
             if interruption is None:
-                channels.listener.finished(0, score)
+                channels.listener.finished(0, episode)
             else:
-                channels.listener.interrupted(0, score, interruption)
-        for number, answer in report.answers.items():
-            future = self._answers.pop(number)
-            if isinstance(answer, Exception):
-                future.set_exception(answer)
+                channels.listener.interrupted(0, episode, interruption)
+        for call_id, result in report.call_results.items():
+            future = self._pending_calls.pop(call_id)
+            if isinstance(result, Exception):
+                future.set_exception(result)
             else:
-                future.set_result(answer)
-        self._account.wake.set()
+                future.set_result(result)
+        self._wake_sender()
 
-    def _update_account(self, sent: int = 0) -> None:
+    def _wake_sender(self) -> None:
+        self._steps.wake.set()
+
+    def _update_rate_limiter(self, sent: int = 0) -> None:
         # A VectorEnv may overshoot its grants, and a runner with no working env cannot use its own. Neither
-        # may keep the next grant from being dealt.
+        # may keep the next grant from being issued.
         promised = max(0, self.outstanding) if self.healthy else self._arrived_steps
-        held = min(promised, self._arrived_steps + self._last.steps_held)
-        self._channels.rate_limiter.update(self._account, in_flight=promised - held, held=held, sent=sent)
+        held = min(promised, self._arrived_steps + self._last_report.steps_held)
+        self._channels.rate_limiter.update(self._steps, in_flight=promised - held, held=held, sent=sent)

@@ -1,4 +1,4 @@
-"""The runner's side: the usual `work`, with its ports joined to a link."""
+"""The runner's side: the usual `work`, with its channels joined to a link."""
 
 import asyncio
 import pickle
@@ -26,7 +26,7 @@ from asyncrl.episodes.episode import End
 from asyncrl.episodes.results import EpisodeResult
 from asyncrl.errors import AsyncRLError, ConfigError, RunnerLost
 from asyncrl.events import Event
-from asyncrl.remote.messages import Link, Orders, Report, Start
+from asyncrl.remote.messages import Instructions, Link, Report, Start
 from asyncrl.runners.collector import EncodedRollout
 from asyncrl.runners.rate_limiter import RateLimiter
 from asyncrl.runners.runner import RunnerChannels, RunnerHandle, work
@@ -41,26 +41,29 @@ async def serve(link: Link) -> None:
     with suppress(RunnerLost):
         message = await link.receive()
         try:
-            outpost = RunnerServer(link, pickle.loads(message))
+            server = RunnerServer(link, pickle.loads(message))
         except Exception as error:
             problem = ConfigError(f"a runner outside the trainer's process cannot load the config: {error}")
             await link.send(pickle.dumps(Report(error=problem)))
         else:
-            await outpost.run()
+            await server.run()
 
 
 class RunnerServer:
     def __init__(self, link: Link, start: Start) -> None:
-        self._link, self._start, self._sending = link, start, asyncio.Lock()
-        self._report, self._slots_due = Report(), 0.0
-        self._station: RunnerHandle | None = None
-        rate_limiter = RateLimiter()
+        self._link = link
+        self._start = start
+        self._sending = asyncio.Lock()
+        self._report = Report()
+        self._slots_due = 0.0
+        self._sent = 0
+        self._restarts: list[int] = []
+        self._pool: RunnerHandle | None = None
         queue: Channel[EncodedRollout] = Channel(steps=float("inf"), size=_WAITING_BYTES)
         hooks = Hooks(start.config.callbacks)
         self._channels = RunnerChannels(
-            Latest(), rate_limiter, queue, Gate(), self, hooks, self._emit, self._join, Stopwatch()
+            Latest(), RateLimiter(), queue, Gate(), self, hooks, self._emit, self._join, Stopwatch()
         )
-        self._sent, self._restarts = 0, list[int]()
 
     async def run(self) -> None:
         try:
@@ -71,59 +74,62 @@ class RunnerServer:
             self._report.error = error if is_ours else RuntimeError("".join(format_exception(error)).rstrip())
         await self._send()
 
-    def finished(self, slot: int, score: EpisodeResult) -> None:
-        self._report.episodes.append((score, None))
+    def finished(self, slot: int, result: EpisodeResult) -> None:
+        self._report.episodes.append((result, None))
 
-    def interrupted(self, slot: int, score: EpisodeResult, end: End) -> None:
-        self._report.episodes.append((score, end))
+    def interrupted(self, slot: int, result: EpisodeResult, end: End) -> None:
+        self._report.episodes.append((result, end))
 
     async def _work(self) -> None:
         start = self._start
         with chdir(Path.cwd()):  # importing the env may change it
-            source = unpack(start.env)
-        launcher = Launcher(source, start.config.runners.env_mode)
-        with single_threaded(), tempfile.TemporaryDirectory(prefix="asyncrl-") as elsewhere:
-            logs = Path(
-                start.logs if Path(start.logs).parent.is_dir() else elsewhere
-            )  # as on another machine
+            factory = unpack(start.env_factory)
+        launcher = Launcher(factory, start.config.runners.env_mode)
+        with single_threaded(), tempfile.TemporaryDirectory(prefix="asyncrl-") as temporary:
+            has_run_folder = Path(start.logs).parent.is_dir()  # it may not, on another machine
+            logs = Path(start.logs if has_run_folder else temporary)
             async with launcher.running(logs), anyio.create_task_group() as group:
-                group.start_soon(self._obey, group)
-                group.start_soon(self._deliver)
+                group.start_soon(self._receive_instructions, group)
+                group.start_soon(self._send_rollouts)
                 group.start_soon(self._report_regularly)
                 group.start_soon(trim_heap_regularly)
-                await work(start.config, launcher, choose_device(start.device), start.roster, self._channels)
+                await work(
+                    start.config, launcher, choose_device(start.device), start.identities, self._channels
+                )
 
-    async def _obey(self, group: TaskGroup) -> None:
+    async def _receive_instructions(self, group: TaskGroup) -> None:
         channels = self._channels
-        while not (orders := pickle.loads(await self._link.receive())).stop:
-            assert isinstance(orders, Orders)
-            if (policies := orders.policies) is not None:
-                kept = {
-                    name: channels.policies.value.weights[name]
-                    for name in orders.kept
-                    if channels.policies.value
-                }
-                channels.policies.publish(replace(policies, weights=kept | policies.weights))
-            if orders.grants and not channels.rate_limiter.has_started:
-                channels.rate_limiter.start(orders.grant_steps, max_lag=-1, total_batches=None)
-            for _ in range(orders.grants):  # each moves the pacer on by one batch
+        while not (instructions := pickle.loads(await self._link.receive())).stop:
+            assert isinstance(instructions, Instructions)
+            if (policies := instructions.policies) is not None:
+                current = channels.policies.value
+                unchanged = (
+                    {name: current.weights[name] for name in instructions.unchanged} if current else {}
+                )
+                channels.policies.publish(replace(policies, weights=unchanged | policies.weights))
+            if instructions.grants and not channels.rate_limiter.has_started:
+                channels.rate_limiter.start(instructions.grant_steps, max_lag=-1, total_batches=None)
+            for _ in range(instructions.grants):  # each allows one more batch of `grant_steps`
                 channels.rate_limiter.advance()
-            (channels.gate.hold if orders.held else channels.gate.release)("trainer")
-            if orders.setup is not None:
-                self._start.roster.setup = orders.setup
-            for number, errand in orders.errands.items():
-                group.start_soon(self._answer, number, errand)
+            if instructions.gate_closed:
+                channels.gate.hold("trainer")
+            else:
+                channels.gate.release("trainer")
+            if instructions.setup is not None:
+                self._start.identities.setup = instructions.setup
+            for call_id, call in instructions.calls.items():
+                group.start_soon(self._run_call, call_id, call)
         group.cancel_scope.cancel()
 
-    async def _answer(self, number: int, errand: EnvCall) -> None:
+    async def _run_call(self, call_id: int, call: EnvCall) -> None:
         try:
-            answer: list[object] | Exception = await self._station.ask(errand) if self._station else []
+            result: list[object] | Exception = await self._pool.ask(call) if self._pool else []
         except AsyncRLError as error:
-            answer = error
-        self._report.answers[number] = answer
+            result = error
+        self._report.call_results[call_id] = result
         await self._send()
 
-    async def _deliver(self) -> None:
+    async def _send_rollouts(self) -> None:
         while True:
             await self._send(await self._channels.queue.receive())
 
@@ -132,23 +138,25 @@ class RunnerServer:
             await self._send()
             await anyio.sleep(_REPORT_S)
 
-    async def _send(self, delivery: EncodedRollout | None = None) -> None:
+    async def _send(self, rollout: EncodedRollout | None = None) -> None:
         async with self._sending:
-            report, self._report, channels, station = self._report, Report(), self._channels, self._station
-            self._sent += delivery.env_steps if delivery else 0
+            report, self._report = self._report, Report()
+            channels, pool = self._channels, self._pool
+            self._sent += rollout.env_steps if rollout else 0
             in_whole_grants = self._sent - self._sent % channels.rate_limiter.batch_steps
-            report.delivery, report.steps_held = (
-                delivery,
-                max(0, channels.rate_limiter.env_steps - in_whole_grants),
-            )
-            report.acting_s, report.logged = channels.busy.seconds, channels.hooks.logged
-            restarts = [identity.restarts for identity in self._start.roster.identities]
+            report.rollout = rollout
+            report.steps_held = max(0, channels.rate_limiter.env_steps - in_whole_grants)
+            report.acting_s = channels.busy.seconds
+            report.logged = channels.hooks.logged
+            restarts = [env.restarts for env in self._start.identities.identities]
             if restarts != self._restarts:
                 report.restarts = self._restarts = restarts
-            if station is not None:
-                report.healthy, report.at_rest = station.healthy, channels.gate.closed and station.settled
+            if pool is not None:
+                report.healthy = pool.healthy
+                report.settled = channels.gate.closed and pool.settled
                 if time.monotonic() >= self._slots_due:
-                    report.slots, self._slots_due = station.slots(), time.monotonic() + _SLOTS_S
+                    report.slots = pool.slots()
+                    self._slots_due = time.monotonic() + _SLOTS_S
             with anyio.CancelScope(shield=True):  # half a message would spoil the last report
                 await self._link.send(cloudpickle.dumps(report))
 
@@ -156,9 +164,10 @@ class RunnerServer:
         self._report.events.append(event)
 
     @contextmanager
-    def _join(self, station: RunnerHandle) -> Iterator[None]:
-        self._station, self._report.spec, self._report.traits = station, station.spec, station.traits
+    def _join(self, pool: RunnerHandle) -> Iterator[None]:
+        self._pool = pool
+        self._report.spec, self._report.traits = pool.spec, pool.traits
         try:
             yield
         finally:
-            self._station = None
+            self._pool = None

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.anyio
 
 
 def runner_of(entry):
-    """A host's parent is the template, and that one's is the runner."""
+    """A host's parent is the fork server, and that one's is the runner."""
     return psutil.Process(entry["pid"]).parent().parent()
 
 
@@ -67,10 +67,10 @@ def test_nothing_outlives_a_trainer_that_is_killed(ledger):
     flags = ["--runners.placement", "process", "--runners.num-envs", 2, "--env-config.ledger", ledger]
     trainer = start("-m", "asyncrl", "train", "tests.toys:Ledger", "--evaluation.interval-steps", 0, *flags)
     wait_until(lambda: len(toys.read_ledger(ledger, "create")) == 2)
-    family = psutil.Process(trainer.pid).children(recursive=True)
+    descendants = psutil.Process(trainer.pid).children(recursive=True)
     trainer.send_signal(signal.SIGKILL)
     trainer.communicate()
-    wait_until(lambda: not any(is_running(process.pid) for process in family), timeout_s=5)
+    wait_until(lambda: not any(is_running(process.pid) for process in descendants), timeout_s=5)
     assert len(toys.read_ledger(ledger, "close")) == 2
 
 

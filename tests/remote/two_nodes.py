@@ -21,7 +21,7 @@ NODE = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 10
 
 
 async def main(cluster, worker, ledger):
-    def lives():
+    def created_runners():
         return {
             (entry["context"]["worker_index"], entry["context"]["recreated_worker"])
             for entry in toys.read_ledger(ledger, "create")
@@ -39,7 +39,7 @@ async def main(cluster, worker, ledger):
         await asyncio.to_thread(cluster.remove_node, worker, allow_graceful=False)
         restart = await next_event(trainer, "runner_restart")
         assert "lost" in restart.message
-        await until(lambda: (restart.worker_index, True) in lives())
+        await until(lambda: (restart.worker_index, True) in created_runners())
         version = trainer.policy.version
         await next_event(
             trainer, "progress", lambda e: e.healthy_envs == 4 and e.runner_restarts and e.updates > version
