@@ -65,7 +65,7 @@ def send_command(run_dir: Path, command: Command) -> None:
     (run_dir / _COMMANDS_FOLDER / f"{time.time_ns()}.{command}").touch()
 
 
-class CommandBox:
+class CommandInbox:
     """The run's end of `send_command`: a folder that only its owner can enter. Its methods block."""
 
     def __init__(self, run_dir: Path) -> None:

@@ -58,42 +58,41 @@ def font(bold):
     return ImageFont.truetype(f"DejaVuSansMono{'-Bold' if bold else ''}.ttf", FONT_SIZE)
 
 
-def photograph(app):
+def render_screen(app):
     """Each character goes in its own cell, as in a terminal. An SVG would depend on its viewer's fonts."""
     width, height = app.size
     size = width * CELL_WIDTH + 2 * MARGIN, height * CELL_HEIGHT + 2 * MARGIN
     image = Image.new("RGB", size, app.current_theme.background)
-    pen = ImageDraw.Draw(image)
+    canvas = ImageDraw.Draw(image)
     with app._context():
         rows = app.screen._compositor.render_strips()
     for row, strip in enumerate(rows):
         x, y = MARGIN, MARGIN + row * CELL_HEIGHT
         for text, style, _ in strip:
-            ink = (
-                tuple(style.color.get_truecolor()) if style and style.color else app.current_theme.foreground
-            )
-            ground = (
-                tuple(style.bgcolor.get_truecolor())
-                if style and style.bgcolor
-                else app.current_theme.background
-            )
+            foreground, background = app.current_theme.foreground, app.current_theme.background
+            if style and style.color:
+                foreground = tuple(style.color.get_truecolor())
+            if style and style.bgcolor:
+                background = tuple(style.bgcolor.get_truecolor())
             if style and style.reverse:
-                ink, ground = ground, ink
+                foreground, background = background, foreground
             if text:
-                pen.rectangle((x, y, x + cell_len(text) * CELL_WIDTH, y + CELL_HEIGHT), ground)
+                canvas.rectangle((x, y, x + cell_len(text) * CELL_WIDTH, y + CELL_HEIGHT), background)
             for character in text:
-                draw_character(pen, x, y, character, ink, bool(style and style.bold))
+                draw_character(canvas, x, y, character, foreground, bool(style and style.bold))
                 x += cell_len(character) * CELL_WIDTH
     return image
 
 
-def draw_character(pen, x, y, character, ink, bold):
+def draw_character(canvas, x, y, character, foreground, bold):
     if not "\u2800" <= character <= "\u28ff":
-        pen.text((x, y), character, ink, font(bold))
+        canvas.text((x, y), character, foreground, font(bold))
         return
     for bit, (column, row) in enumerate(BRAILLE_DOTS):  # the font has no Braille
         if ord(character) >> bit & 1:
-            pen.circle((x + (column + 0.5) * CELL_WIDTH / 2, y + (row + 0.5) * CELL_HEIGHT / 4), 2, ink)
+            canvas.circle(
+                (x + (column + 0.5) * CELL_WIDTH / 2, y + (row + 0.5) * CELL_HEIGHT / 4), 2, foreground
+            )
 
 
 async def watch(run_dir, trainer):
@@ -107,7 +106,7 @@ async def watch(run_dir, trainer):
             assert trainer.poll() is None, "the run ended before an env was stuck"
             await pilot.pause(0.2)
         await pilot.pause()
-        photograph(app).save(IMAGE, optimize=True)
+        render_screen(app).save(IMAGE, optimize=True)
 
 
 def main():

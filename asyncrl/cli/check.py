@@ -15,7 +15,7 @@ from asyncrl.envs.check.preflight import EnvReport, check_env
 from asyncrl.errors import ConfigError
 from asyncrl.machine import usable_cores
 from asyncrl.runs.launchers import open_launcher
-from asyncrl_tui.wording import printable
+from asyncrl_tui.formatting import printable
 
 _STEP_TIMEOUT_S = 15
 _SAFETY_FACTOR = 50
@@ -35,113 +35,111 @@ def check(config: Config) -> int:
     if config.faults.step_timeout_s == Faults().step_timeout_s:  # somebody is waiting at the terminal
         config = replace(config, faults=replace(config.faults, step_timeout_s=_STEP_TIMEOUT_S))
 
-    async def look() -> EnvReport:
+    async def probe() -> EnvReport:
         async with open_launcher(config) as launcher:
             limit_s = config.faults.step_timeout_s
             print(f"Trying the env. A step that hangs is reported after {limit_s:g} s.", flush=True)
             return await check_env(config, launcher)
 
-    found = anyio.run(look, backend_options={"use_uvloop": True})
-    if found.traits.problem is not None:
-        raise ConfigError(found.traits.problem)
-    facts = [*_facts(found), *_policy_facts(config, found)]
-    problems = [*_problems(found), *(f"{sentence}." for sentence in unused_settings(config))]
+    report = anyio.run(probe, backend_options={"use_uvloop": True})
+    if report.traits.problem is not None:
+        raise ConfigError(report.traits.problem)
+    facts = [*_facts(report), *_policy_facts(config, report)]
+    problems = [*_problems(report), *(f"{sentence}." for sentence in unused_settings(config))]
     lines = [
-        f"{name_of(config.env)} {'worked for a while' if found.fault else 'can be trained on'}.",
+        f"{name_of(config.env)} {'worked for a while' if report.fault else 'can be trained on'}.",
         *(f"  {label:<14}{text}" for label, text in facts),
     ]
-    lines += ["", "Worth fixing:", *(f"  {problem}" for problem in problems)] if problems else []
-    lines += ["", "Suggested settings:", *(f"  {setting}" for setting in _suggestions(found, config))]
+    if problems:
+        lines += ["", "Worth fixing:", *(f"  {problem}" for problem in problems)]
+    lines += ["", "Suggested settings:", *(f"  {setting}" for setting in _suggestions(report, config))]
     print(printable("\n".join(lines)), flush=True)
-    if found.fault is not None:
-        raise found.fault
+    if report.fault is not None:
+        raise report.fault
     return 0
 
 
 def check_leaks(config: Config, horizon: int | None) -> int:
-    async def look() -> LeakReport:
+    async def probe() -> LeakReport:
         async with open_launcher(config) as launcher:
             print("Taking random steps, and tracing the env's memory.", flush=True)
             return await find_leaks(config, launcher, horizon)
 
-    found = anyio.run(look, backend_options={"use_uvloop": True})
-    span = f"in {found.steps:,} steps and {found.episodes:,} episodes"
-    if not found.leaks:
+    report = anyio.run(probe, backend_options={"use_uvloop": True})
+    span = f"in {report.steps:,} steps and {report.episodes:,} episodes"
+    if not report.leaks:
         print(f"No memory kept growing {span}.")
         return 0
     lines = [f"Memory kept growing {span}:"]
-    for leak in found.leaks[:_LEAKS_SHOWN]:
+    for leak in report.leaks[:_LEAKS_SHOWN]:
         place = f"{leak.place}: {leak.code}" if leak.place else "outside Python, as in a C library"
-        lines.append(f"  {leak.size / found.steps:>10,.1f} bytes a step  {place}")
-    print(
-        printable(
-            "\n".join([*lines, "Until that is mended, faults.recycle_episodes rebuilds the env in time."])
-        )
-    )
+        lines.append(f"  {leak.size / report.steps:>10,.1f} bytes a step  {place}")
+    lines.append("Until that is fixed, faults.recycle_episodes rebuilds the env in time.")
+    print(printable("\n".join(lines)))
     return 1
 
 
-def _facts(found: EnvReport) -> Iterator[tuple[str, str]]:
-    yield "observations", shorten(found.observation_space, _LONGEST_SPACE)
-    yield "actions", shorten(found.action_space, _LONGEST_SPACE) + (", masked" if found.masked else "")
-    yield "mask", _mask_text(found)
-    yield "two together", _SHARING[found.traits.sharing.verdict] if found.traits.sharing else "not tried"
-    yield "dtypes", "differ from the spaces" if found.wrong_dtypes else "as the spaces say"
-    yield "seeding", "repeatable" if found.repeatable else "not repeatable"
-    yield "build", _duration(found.build_s)
-    yield "reset", _duration(found.reset_s)
-    yield "step", f"{_duration(found.step_s)}, slowest {_duration(found.slowest_step_s)}"
-    yield "episodes", f"{found.episodes} ended in {found.steps:,} random steps"
+def _facts(report: EnvReport) -> Iterator[tuple[str, str]]:
+    yield "observations", shorten(report.observation_space, _LONGEST_SPACE)
+    yield "actions", shorten(report.action_space, _LONGEST_SPACE) + (", masked" if report.masked else "")
+    yield "mask", _mask_text(report)
+    yield "two together", _SHARING[report.traits.sharing.verdict] if report.traits.sharing else "not tried"
+    yield "dtypes", "differ from the spaces" if report.wrong_dtypes else "as the spaces say"
+    yield "seeding", "repeatable" if report.repeatable else "not repeatable"
+    yield "build", _duration(report.build_s)
+    yield "reset", _duration(report.reset_s)
+    yield "step", f"{_duration(report.step_s)}, slowest {_duration(report.slowest_step_s)}"
+    yield "episodes", f"{report.episodes} ended in {report.steps:,} random steps"
 
 
-def _mask_text(found: EnvReport) -> str:
-    if found.mask is None:
+def _mask_text(report: EnvReport) -> str:
+    if report.mask is None:
         return "none found"
-    return f"from {found.mask}" + ("" if found.masked else ", though it has ruled out nothing yet")
+    return f"from {report.mask}" + ("" if report.masked else ", though it has ruled out nothing yet")
 
 
-def _policy_facts(config: Config, found: EnvReport) -> Iterator[tuple[str, str]]:
+def _policy_facts(config: Config, report: EnvReport) -> Iterator[tuple[str, str]]:
     """Raises `ConfigError` where training would be refused."""
     from asyncrl.runs.plan import measure_run  # it imports torch, which --leaks can do without
 
-    size = measure_run(config, found.spec, found.traits, atari=found.is_atari)
-    for place, (leaf, words) in enumerate(size.encoders.items()):
-        yield "encoders" * (place == 0), f"{leaf}: {words}"
+    size = measure_run(config, report.spec, report.traits, atari=report.is_atari)
+    for index, (leaf, description) in enumerate(size.encoders.items()):
+        yield "" if index else "encoders", f"{leaf}: {description}"
     if size.parameters:
         yield "parameters", f"{size.parameters:,}"
         yield "batch", f"{size.batch_steps:,} steps, {_size(size.batch_bytes)}"
         yield "checkpoint", _size(size.checkpoint_bytes)
 
 
-def _problems(found: EnvReport) -> Iterator[str]:
-    declared = {leaf.name: leaf.dtype for leaf in found.spec.observation.leaves}
-    for name, dtype in found.wrong_dtypes.items():
+def _problems(report: EnvReport) -> Iterator[str]:
+    declared = {leaf.name: leaf.dtype for leaf in report.spec.observation.leaves}
+    for name, dtype in report.wrong_dtypes.items():
         yield f"{name} comes as {dtype}, and its space says {declared[name]}. It is converted at each step."
-    for name in found.out_of_bounds:
+    for name in report.out_of_bounds:
         yield f"{name} leaves the bounds of its space."
-    if not found.repeatable:
-        yield "One seed gave two results. Call super().reset(seed=seed), and draw from self.np_random."
-    elif not found.varies:
+    if not report.repeatable:
+        yield "One seed gave two results. Call super().reset(seed=seed), and sample from self.np_random."
+    elif not report.varies:
         yield "Two seeds gave the same results. That is fine only if the env has no randomness."
-    if found.traits.sharing and found.traits.sharing.disturbs:
+    if report.traits.sharing and report.traits.sharing.disturbs:
         yield "Instances share state, in a module or a library. Each will need a process of its own."
-    if not found.episodes:
+    if not report.episodes:
         yield "No episode ended. If they never do, set max_episode_steps, or evaluate by steps."
 
 
-def _suggestions(found: EnvReport, config: Config) -> Iterator[str]:
+def _suggestions(report: EnvReport, config: Config) -> Iterator[str]:
     """More envs help only while they wait. Those that compute need no more than keep the cores busy."""
-    wanted = _WANTED_STEPS_PER_S * found.step_s
-    if found.mode != "task":
-        wanted = min(wanted, usable_cores() * found.step_s / max(found.step_s - found.waiting_s, 1e-9))
-    num_envs = min(2 ** math.ceil(math.log2(max(1, wanted))), _MOST_SUGGESTED.get(found.mode, 1))
-    yield f'runners.env_mode = "{found.mode}"'
+    wanted = _WANTED_STEPS_PER_S * report.step_s
+    if report.mode != "task":
+        wanted = min(wanted, usable_cores() * report.step_s / max(report.step_s - report.waiting_s, 1e-9))
+    num_envs = min(2 ** math.ceil(math.log2(max(1, wanted))), _MOST_SUGGESTED.get(report.mode, 1))
+    yield f'runners.env_mode = "{report.mode}"'
     yield f"runners.num_envs = {max(num_envs, config.runners.num_envs)}"
-    waits = found.own_host and found.waiting_s > found.step_s / 2
-    if found.mode == "process" and (waits or (found.traits.sharing and found.traits.sharing.disturbs)):
+    waits = report.own_host and report.waiting_s > report.step_s / 2
+    if report.mode == "process" and (waits or (report.traits.sharing and report.traits.sharing.disturbs)):
         yield "runners.envs_per_host = 1"
-    yield f"faults.step_timeout_s = {max(10, math.ceil(_SAFETY_FACTOR * found.slowest_step_s))}"
-    yield f"faults.reset_timeout_s = {max(30, math.ceil(_SAFETY_FACTOR * found.reset_s))}"
+    yield f"faults.step_timeout_s = {max(10, math.ceil(_SAFETY_FACTOR * report.slowest_step_s))}"
+    yield f"faults.reset_timeout_s = {max(30, math.ceil(_SAFETY_FACTOR * report.reset_s))}"
 
 
 def _duration(seconds: float) -> str:

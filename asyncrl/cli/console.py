@@ -24,13 +24,13 @@ from asyncrl.events import (
     RunWarning,
     Summary,
 )
-from asyncrl_tui.wording import printable
+from asyncrl_tui.formatting import printable
 
 _PLAIN_INTERVAL_S = 5.0
 _FAULTS_SHOWN = 3
 _POLICIES_SHOWN = 3
 _LEAVES_WIDTH = 200
-_ENDINGS = {
+_STOP_HEADINGS = {
     "signal": "Stopped by a signal",
     "error": "Failed",
     "stopped": "Stopped",
@@ -60,7 +60,7 @@ class ConsoleView:
         )
         self._task = self._bar.add_task("waiting for the first update", total=None)
         self._next_line_s = self._earlier_s = 0.0
-        self._training = self._is_idle = False
+        self._training = self._nothing_to_train = False
         self._eval_return: float | None = None
         self._faults: Counter[tuple[str, str]] = Counter()
 
@@ -75,7 +75,8 @@ class ConsoleView:
     def show(self, event: Event) -> None:
         match event:
             case RunStart():
-                self._training, self._is_idle = True, event.env_steps >= event.stop.get("env_steps", math.inf)
+                self._training = True
+                self._nothing_to_train = event.env_steps >= event.stop.get("env_steps", math.inf)
                 self._print(
                     f"Training {event.algorithm.upper()} on {event.env} ({event.device}) in {event.run_dir}"
                 )
@@ -101,7 +102,7 @@ class ConsoleView:
             case RunWarning():
                 self._print(f"warning: {event.message}", "yellow")
             case RunEnd():
-                self._print(_summary_text(event.summary, is_idle=self._is_idle))
+                self._print(_summary_text(event.summary, nothing_to_train=self._nothing_to_train))
 
     def show_evaluation(self, result: EvaluationResult, *, in_full: bool = False) -> None:
         if result.status == "complete":
@@ -120,10 +121,13 @@ class ConsoleView:
             self._print(_table(f"Evaluation after {result.env_steps:,} steps: {result.status}", rows))
 
     def _show_progress(self, event: Progress) -> None:
-        text = (
-            f"{event.env_steps:,} steps  {event.steps_per_s:,.0f}/s  return {_number(event.episode_return)}"
-        )
-        by_policy = [(key[7:], mean) for key, mean in event.metrics.items() if key.startswith("return/")]
+        text = f"{event.env_steps:,} steps  {event.steps_per_s:,.0f}/s"
+        text += f"  return {_number(event.episode_return)}"
+        by_policy = [
+            (key.removeprefix("return/"), mean)
+            for key, mean in event.metrics.items()
+            if key.startswith("return/")
+        ]
         if 0 < len(by_policy) <= _POLICIES_SHOWN:
             text += f" ({', '.join(f'{name} {_number(mean)}' for name, mean in by_policy)})"
         if self._eval_return is not None:
@@ -162,9 +166,9 @@ class ConsoleView:
 def _encoders_text(start: RunStart) -> str:
     """Leaves that are treated alike share a line."""
     leaves = defaultdict(list)
-    for leaf, words in start.encoders.items():
-        leaves[words].append(leaf)
-    lines = (f"  {shorten(', '.join(names), _LEAVES_WIDTH)}: {words}" for words, names in leaves.items())
+    for leaf, encoder in start.encoders.items():
+        leaves[encoder].append(leaf)
+    lines = (f"  {shorten(', '.join(names), _LEAVES_WIDTH)}: {encoder}" for encoder, names in leaves.items())
     return "\n".join([f"{start.parameters:,} parameters", *lines])
 
 
@@ -172,7 +176,7 @@ def _crashes(share: float | None) -> str:
     return f" ({share:.1%} of episodes crashed)" if share else ""
 
 
-def _summary_text(summary: Summary, *, is_idle: bool) -> str:
+def _summary_text(summary: Summary, *, nothing_to_train: bool) -> str:
     speed = summary.env_steps / summary.seconds if summary.seconds else 0
     rows = {
         "env steps": f"{summary.env_steps:,} in {summary.seconds:.1f} s ({speed:,.0f}/s)",
@@ -182,8 +186,8 @@ def _summary_text(summary: Summary, *, is_idle: bool) -> str:
         "env restarts": f"{summary.env_restarts:,}",
         "run folder": summary.run_dir,
     }
-    heading = _ENDINGS.get(summary.stop_reason, f"Finished: reached stop.{summary.stop_reason}")
-    if is_idle and summary.stop_reason == "env_steps":
+    heading = _STOP_HEADINGS.get(summary.stop_reason, f"Finished: reached stop.{summary.stop_reason}")
+    if nothing_to_train and summary.stop_reason == "env_steps":
         heading = "Nothing was left to train. This is the stored run"
     return _table(heading, rows)
 

@@ -32,13 +32,17 @@ from asyncrl.runs.writers import Recordings
 def evaluate(options: argparse.Namespace, overrides: dict[str, Any]) -> int:
     stored = find_checkpoint(options.run_dir, best=options.best, warn=warn)
     config = _config(options, overrides)
-    policies, env = policies_from(stored, config, allow_imports=True), config.for_evaluation().env
+    policies = policies_from(stored, config, allow_imports=True)
+    env = config.for_evaluation().env
 
     async def play() -> EvaluationResult:
         async with open_launcher(config.for_evaluation()) as launcher:
-            with _filming(options.video) as on_tick, Recordings(options.record or Path(), env) as recordings:
-                audience = EvaluationObservers(on_tick, recordings.write if options.record else None)
-                return await evaluate_once(config, launcher, policies, stored.env_steps, view.show, audience)
+            with (
+                _open_video(options.video) as on_tick,
+                Recordings(options.record or Path(), env) as recordings,
+            ):
+                observers = EvaluationObservers(on_tick, recordings.write if options.record else None)
+                return await evaluate_once(config, launcher, policies, stored.env_steps, view.show, observers)
 
     view = ConsoleView(config.stop)
     result = anyio.run(play, backend_options={"use_uvloop": True})
@@ -88,7 +92,7 @@ def _config(options: argparse.Namespace, overrides: dict[str, Any]) -> Config:
 
 
 @contextmanager
-def _filming(path: Path | None) -> Iterator[OnTick | None]:
+def _open_video(path: Path | None) -> Iterator[OnTick | None]:
     if path is None:
         yield None
         return
@@ -100,21 +104,18 @@ def _filming(path: Path | None) -> Iterator[OnTick | None]:
 
     writers: list[Any] = []
 
-    async def film(pool: EnvPool) -> None:
+    async def add_frame(pool: EnvPool) -> None:
         for frame, fps in await pool.ask(render):
             if not isinstance(frame, np.ndarray):
                 raise ConfigError("--video needs an env whose render() returns an image")
             if not writers:
-                pace = (
-                    {"duration": 1000 / fps}
-                    if path.suffix.lower() == ".gif"
-                    else {"fps": fps, "macro_block_size": 2}
-                )
-                writers.append(imageio.get_writer(path, **pace))
+                is_gif = path.suffix.lower() == ".gif"
+                options = {"duration": 1000 / fps} if is_gif else {"fps": fps, "macro_block_size": 2}
+                writers.append(imageio.get_writer(path, **options))
             writers[0].append_data(frame)
 
     try:
-        yield film
+        yield add_frame
     finally:
         for writer in writers:
             writer.close()

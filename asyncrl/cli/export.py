@@ -19,11 +19,11 @@ from asyncrl.runs.folder import write_atomically
 def export(options: argparse.Namespace) -> int:
     stored = find_checkpoint(options.run_dir, best=options.best, warn=warn)
     team = Team(policies_from(stored, allow_imports=options.allow_imports))
-    if (name := options.policy or (len(team) == 1 and next(iter(team)))) not in list(team):
+    name = options.policy or (next(iter(team)) if len(team) == 1 else None)
+    if name is None or name not in list(team):
         raise ConfigError(f"--policy: expected one of {', '.join(team)}")
-    kind: Any = options.format or (
-        "onnx" if options.output and options.output.suffix.lower() == ".onnx" else "pt2"
-    )
+    is_onnx = options.output and options.output.suffix.lower() == ".onnx"
+    kind: Any = options.format or ("onnx" if is_onnx else "pt2")
     folder = options.run_dir if options.run_dir.is_dir() else options.run_dir.parent
     output: Path = options.output or folder / f"{quote(name, safe='') if options.policy else 'policy'}.{kind}"
     if not output.parent.is_dir() or output.is_dir():

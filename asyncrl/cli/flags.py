@@ -23,7 +23,9 @@ def document_settings(parser: argparse.ArgumentParser) -> None:
             section.path or "settings", section.__doc__ if section.path else None
         )
         for setting in described:
-            flag = section.path_of(setting.name).replace("_", "-") + ".KEY" * (setting.accepts == "a table")
+            flag = section.path_of(setting.name).replace("_", "-")
+            if setting.accepts == "a table":
+                flag += ".KEY"
             default = f" Default: {setting.default}." if setting.default else ""
             group.add_argument(f"--{flag}", metavar="X", help=(setting.meaning + default).replace("%", "%%"))
 
@@ -55,7 +57,8 @@ def overrides_from(words: Sequence[str]) -> dict[str, Any]:
 
 def _group(words: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
     """Pair each flag with its values. A word that belongs to no flag is the env."""
-    rest, env = list(words), None
+    rest = list(words)
+    env = None
     while rest:
         word = rest.pop(0)
         if not word.startswith("--"):
@@ -65,7 +68,8 @@ def _group(words: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
             yield "env", [word]
             continue
         flag, equals, value = word[2:].partition("=")
-        key, values = flag.replace("-", "_"), [value] if equals else []
+        key = flag.replace("-", "_")
+        values = [value] if equals else []
         if _is_switch(negated := key.replace("no_", "", 1)) and negated != key:
             key, values = negated, ["false"]
         while rest and not rest[0].startswith("--") and _takes(key, values, rest[0]):

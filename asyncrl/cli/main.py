@@ -27,7 +27,7 @@ def main() -> NoReturn:
         with explained_file_limit():
             status = _dispatch(sys.argv[1:])
     except (AsyncRLError, OSError) as error:
-        from asyncrl_tui.wording import printable
+        from asyncrl_tui.formatting import printable
 
         print(f"asyncrl: error: {printable(str(error))}", file=sys.stderr)
         status = _BAD_INPUT if isinstance(error, ConfigError) else _FAILED
@@ -40,20 +40,18 @@ def _dispatch(words: Sequence[str]) -> Any:
     # So that "module:factory" finds the user's module, as with `python -m`.
     sys.path.insert(0, str(Path.cwd()))
     command, rest = words[0] if words else "", words[1:]
-    if command in ("train", "check") and {"-h", "--help"} & set(rest):
-        _parser().parse_args([command, "--help"])
     if command in ("train", "check"):
-        options, flags = _own_options(
-            command, _Parser(prog=f"asyncrl {command}", allow_abbrev=False)
-        ).parse_known_args(rest)
-        config, module = config_from(flags), import_module(f"asyncrl.cli.{command}")
+        if {"-h", "--help"} & set(rest):
+            _parser().parse_args([command, "--help"])
+        parser = _add_options(command, _Parser(prog=f"asyncrl {command}", allow_abbrev=False))
+        options, flags = parser.parse_known_args(rest)
+        config = config_from(flags)
+        module = import_module(f"asyncrl.cli.{command}")
         if command == "train":
             return module.train(config, monitor=options.monitor)
-        return (
-            module.check_leaks(config, options.leak_steps)
-            if options.leaks or options.leak_steps
-            else module.check(config)
-        )
+        if options.leaks or options.leak_steps:
+            return module.check_leaks(config, options.leak_steps)
+        return module.check(config)
     if command == "eval":
         options, flags = _parser().parse_known_args(words)
         return import_module("asyncrl.cli.evaluate").evaluate(options, overrides_from(flags))
@@ -61,7 +59,7 @@ def _dispatch(words: Sequence[str]) -> Any:
     return import_module("asyncrl.cli.export").export(options)
 
 
-def _own_options(command: str, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+def _add_options(command: str, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     """Add those that are not settings."""
     if command == "train":
         parser.add_argument(
@@ -93,14 +91,14 @@ def _parser() -> argparse.ArgumentParser:
 
     train = add("train", "Train a policy, or continue a run.", _SETTINGS, "Flags override the config file.")
     train.add_argument("--config", metavar="FILE", help="A TOML file of settings.")
-    document_settings(_own_options("train", train))
+    document_settings(_add_options("train", train))
     check = add(
         "check",
         "Try an env for a few seconds, and suggest settings.",
         _SETTINGS,
         "It takes the settings of train.",
     )
-    _own_options("check", check)
+    _add_options("check", check)
 
     evaluate = add(
         "eval",

@@ -14,7 +14,7 @@ from asyncrl.cli.console import ConsoleView, warn
 from asyncrl.config import Config
 from asyncrl.events import Event, Progress, RunStart
 from asyncrl.trainer import Trainer, open_trainer
-from asyncrl_tui.companion import Companion, has_terminal
+from asyncrl_tui.process import MonitorProcess, has_terminal
 
 _SIGNAL_STATUS = 128
 _POLL_S = 0.1
@@ -25,13 +25,14 @@ def train(config: Config, *, monitor: bool = False) -> int:
     if monitor and not has_terminal():
         warn("--monitor needs a terminal, so the run goes on without it")
         monitor = False
-    return anyio.run(_Command(config, monitor).run, backend_options={"use_uvloop": True})
+    return anyio.run(_TrainCommand(config, monitor).run, backend_options={"use_uvloop": True})
 
 
-class _Command:
+class _TrainCommand:
     def __init__(self, config: Config, monitor: bool) -> None:
-        self._config, self._monitor = config, monitor
-        self._companion: Companion | None = None
+        self._config = config
+        self._show_monitor = monitor
+        self._monitor: MonitorProcess | None = None
         self._trainer: Trainer | None = None
         self._status = 0
 
@@ -46,7 +47,7 @@ class _Command:
 
     async def _train(self) -> None:
         async with open_trainer(self._config) as self._trainer:
-            events = await self._watch(self._trainer) if self._monitor else self._trainer.events()
+            events = await self._watch(self._trainer) if self._show_monitor else self._trainer.events()
             # In a thread, so that a terminal or pipe that stops reading does not stop the training.
             with ConsoleView(self._config.stop) as view, WorkerThread("console") as thread:
                 async for event in events:
@@ -56,7 +57,7 @@ class _Command:
         """Show the monitor until it is closed or the run ends. Return the events for the console."""
         events = trainer.events()
         start = await anext(event async for event in events if isinstance(event, RunStart))
-        with Companion(start.run_dir) as self._companion:
+        with MonitorProcess(start.run_dir) as self._monitor:
             async with anyio.create_task_group() as group:
 
                 async def until_the_end() -> None:
@@ -65,22 +66,23 @@ class _Command:
                     group.cancel_scope.cancel()
 
                 group.start_soon(until_the_end)
-                while self._companion.is_open:
+                while self._monitor.is_open:
                     await anyio.sleep(_POLL_S)
                 group.cancel_scope.cancel()
         print(f"To watch again: asyncrl-monitor {shlex.quote(start.run_dir)}")
         return _catch_up(trainer, start)
 
     async def _handle_signals(self, starting: anyio.CancelScope) -> None:
-        """The first signal saves and ends the run. A second exits at once: the hosts clear themselves up."""
-        hangup = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN)  # as under nohup
+        """The first signal saves and ends the run. A second exits at once, and the hosts clean up."""
+        under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+        hangup = [] if under_nohup else [signal.SIGHUP]
         with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, *hangup) as signals:
             async for number in signals:
                 if self._status and number == signal.SIGHUP:
                     continue  # a closing terminal and its shell each send one
                 if self._status:
-                    if self._companion is not None:
-                        self._companion.close()
+                    if self._monitor is not None:
+                        self._monitor.close()
                     os._exit(_SIGNAL_STATUS + number)
                 self._status = _SIGNAL_STATUS + number
                 if self._trainer is None:

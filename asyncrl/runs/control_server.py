@@ -9,7 +9,7 @@ import anyio
 import msgspec
 
 from asyncrl.actors.thread import WorkerThread
-from asyncrl.live import STATUS_FILE, Command, CommandBox, Status
+from asyncrl.live import STATUS_FILE, Command, CommandInbox, Status
 from asyncrl.runs.usage import UsageMeter
 
 _INTERVAL_S = 0.5
@@ -19,7 +19,7 @@ _MANY_SLOTS = 256
 class ControlServer:
     def __init__(self, run_dir: Path, meter: UsageMeter) -> None:
         self._path = run_dir / STATUS_FILE
-        self._inbox = CommandBox(run_dir)
+        self._inbox = CommandInbox(run_dir)
         self._meter = meter
 
     async def serve(

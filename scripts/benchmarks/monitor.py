@@ -1,4 +1,4 @@
-"""The monitor in a pseudo-terminal: first paint, loading a day's log, its CPU, and how soon news shows."""
+"""The monitor in a pseudo-terminal: first paint, loading a day's log, its CPU, and how soon events show."""
 
 import json
 import os
@@ -113,7 +113,7 @@ def measure_delays(run_dir):
     return events
 
 
-class Replay:
+class SyntheticRun:
     """A real run's lines, repeated: progress each second, a fault in ten, and an evaluation a minute."""
 
     def __init__(self, events, run_dir):
@@ -141,23 +141,20 @@ class Replay:
     def _next_second(self):
         second = self._second = self._second + 1
         now = {"time": self._began + second, "env_steps": 1000 * second}
-        score = second / 200 + random.gauss(0, 30)
-        yield (
-            self._progress
-            | now
-            | {
-                "seconds": second,
-                "episode_return": score,
-                "steps_per_s": random.gauss(1000, 50),
-                "learning_s": second * 0.9,
-                "metrics": {name: random.random() for name in self._progress["metrics"]},
-            }
-        )
+        episode_return = second / 200 + random.gauss(0, 30)
+        progress = {
+            "seconds": second,
+            "episode_return": episode_return,
+            "steps_per_s": random.gauss(1000, 50),
+            "learning_s": second * 0.9,
+            "metrics": {name: random.random() for name in self._progress["metrics"]},
+        }
+        yield self._progress | now | progress
         if second % 10 == 0:
             index = random.randrange(SLOTS)
             yield from (event | {"time": now["time"], "env_index": index} for event in self._faults)
         if second % 60 == 0:
-            yield self._evaluation | now | {"return_mean": score, "best": False}
+            yield self._evaluation | now | {"return_mean": episode_return, "best": False}
 
     def _append(self, events):
         with (self._run_dir / "events.jsonl").open("a") as log:
@@ -165,16 +162,16 @@ class Replay:
 
 
 def measure_day(events, run_dir):
-    replay = Replay(events, run_dir)
-    replay.advance(DAY_S)
-    replay.write_status()
+    run = SyntheticRun(events, run_dir)
+    run.advance(DAY_S)
+    run.write_status()
     print(f"a day's log, with {SLOTS:,} sub-envs: {(run_dir / 'events.jsonl').stat().st_size / 1e6:.0f} MB")
     began = time.time()
     subprocess.run(
         [sys.executable, "-P", "-m", "asyncrl_tui", run_dir, "--once"], stdout=subprocess.DEVNULL, check=True
     )
     print(f"  --once takes {time.time() - began:.2f} s")
-    replay.write_status()
+    run.write_status()
     began = time.time()
     with open_monitor(run_dir) as terminal:
         painted, loaded = terminal.when("Training return", "LIVE")
@@ -184,8 +181,8 @@ def measure_day(events, run_dir):
             terminal.idle(1)
             used_s, began = sum(terminal.process.cpu_times()[:2]), time.time()
             for _ in range(FOLLOW_S):
-                replay.advance(1)
-                replay.write_status()
+                run.advance(1)
+                run.write_status()
                 terminal.idle(1)
             share = (sum(terminal.process.cpu_times()[:2]) - used_s) / (time.time() - began)
             print(f"  following in {view}, at 200x50: {share:.1%} of a core")

@@ -98,7 +98,7 @@ def test_a_signal_leaves_nothing_behind(numbers, ledger):
     flags += ["--stop.env-steps", "1e9", "--evaluation.interval-steps", "0"]
     process = start("-m", "asyncrl", "train", "tests.toys:faulty_parent", *flags, start_new_session=True)
     wait_until(lambda: logged("progress"))
-    family = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
+    descendants = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
     os.killpg(process.pid, getattr(signal, numbers[0]))
     if numbers[1:]:
         wait_until(lambda: toys.read_ledger(ledger, "close"))
@@ -106,8 +106,8 @@ def test_a_signal_leaves_nothing_behind(numbers, ledger):
     _, errors = process.communicate()
 
     assert (process.returncode, errors) == ({"SIGINT": 130, "SIGTERM": 143, "SIGKILL": -9}[numbers[0]], "")
-    assert len(family) == 1 + 2 * 3
-    wait_until(lambda: not any(map(is_running, family)), timeout_s=5)
+    assert len(descendants) == 1 + 2 * 3
+    wait_until(lambda: not any(map(is_running, descendants)), timeout_s=5)
     assert len(toys.read_ledger(ledger, "close")) == 2
     if numbers in (["SIGINT"], ["SIGTERM"]):
         summary = json.loads(Path("run/summary.json").read_text())
@@ -123,7 +123,7 @@ def test_eval_repeats_the_runs_own_result(command):
     )
 
 
-@pytest.mark.parametrize("name", ["film.gif", "film.mp4"])
+@pytest.mark.parametrize("name", ["video.gif", "video.mp4"])
 def test_eval_records_a_video(name, command):
     asyncrl.run(small("Pendulum-v1", env_config={"max_episode_steps": 5}, runners={"env_mode": "inline"}))
     assert command("eval", "run", "--video", name, "--runners.env-mode", "process")[0] == 0

@@ -27,12 +27,8 @@ def assert_saved_on_a_signal():
 
 
 def test_a_hangup_saves_the_run_even_if_it_comes_twice():
-    process = start(
-        *ENDLESS,
-        "--env",
-        "tests.hazards:SlowToClose",
-        preexec_fn=partial(signal.signal, signal.SIGHUP, signal.SIG_DFL),
-    )
+    default_hangup = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)
+    process = start(*ENDLESS, "--env", "tests.hazards:SlowToClose", preexec_fn=default_hangup)
     wait_until(lambda: logged("progress"))
     process.send_signal(signal.SIGHUP)
     wait_until(Path("closing").exists)

@@ -7,7 +7,7 @@ import mmap
 import numpy as np
 from tests.toys import Constant
 
-class Hoarder(Constant):
+class Leaky(Constant):
     kept, cache = [], {}
 
     def __init__(self, leaks=False):
@@ -30,9 +30,9 @@ class Hoarder(Constant):
 
 def test_leaks_are_named_by_line_in_an_endless_env_and_caches_are_not():
     Path("envs.py").write_text(ENVS)
-    leaky = cli("check", "envs.py:Hoarder", "--leaks", "--leak-steps", 800, "--env-config.leaks", "true")
+    leaky = cli("check", "envs.py:Leaky", "--leaks", "--leak-steps", 800, "--env-config.leaks", "true")
     assert (leaky.returncode, "800 steps and 0 episodes" in leaky.stdout) == (1, True)
     assert "envs.py:19: self.episode.append(np.ones(100))" in leaky.stdout
     assert ("outside Python" in leaky.stdout, "cache" in leaky.stdout) == (True, False)
-    sound = cli("check", "envs.py:Hoarder", "--leaks", "--leak-steps=800")
+    sound = cli("check", "envs.py:Leaky", "--leaks", "--leak-steps=800")
     assert (sound.returncode, "No memory kept growing" in sound.stdout) == (0, True)

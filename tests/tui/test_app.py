@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from rich.cells import cell_len
 
-from asyncrl.live import CommandBox
+from asyncrl.live import CommandInbox
 from tests.tui.logs import NASTY, end, evaluation, fault, progress, restart, start, write, write_status
 from tests.tui.screen import open_viewer
 
@@ -68,21 +68,21 @@ async def test_evaluations_metrics_and_help():
 
 
 async def test_stopping_needs_a_yes_and_a_run_that_is_over_takes_no_commands():
-    box = CommandBox(write(start(), progress(1)))
-    box.open()
+    inbox = CommandInbox(write(start(), progress(1)))
+    inbox.open()
     async with open_viewer() as viewer:
         await viewer.press("x")
         await viewer.sees("Stop run?")
         await viewer.press("enter", "c", "x")
         await viewer.sees("Stop run?")
-        assert box.take() == ["checkpoint"]
+        assert inbox.take() == ["checkpoint"]
         await viewer.press("y")
         await viewer.sees("Stopping.")
-        assert box.take() == ["stop"]
+        assert inbox.take() == ["stop"]
         write(end("stopped"))
         await viewer.sees("FINISHED stopped on request", without=["p pause"])
         await viewer.press("p", "c", "x")
-        assert box.take() == []
+        assert inbox.take() == []
         shutil.rmtree("run")
         await viewer.sees("MISSING", "1,000")
 

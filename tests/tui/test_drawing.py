@@ -7,49 +7,23 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
-from asyncrl_tui.drawing.accounts import account, latest_incidents
-from asyncrl_tui.drawing.charts import evaluation_chart, speed_chart, training_chart
-from asyncrl_tui.drawing.header import header
+from asyncrl_tui.drawing.charts import evaluation_chart, machine, speed_chart, training_chart
+from asyncrl_tui.drawing.header import header, key_stats
 from asyncrl_tui.drawing.health import health_map
-from asyncrl_tui.drawing.ink import fit
-from asyncrl_tui.drawing.machine import machine
-from asyncrl_tui.drawing.marks import SLOT
+from asyncrl_tui.drawing.incidents import incident_details, latest_incidents
 from asyncrl_tui.drawing.pipeline import pipeline
-from asyncrl_tui.drawing.plot import Trace, plot, smoothed
-from asyncrl_tui.drawing.scales import value_scale
-from asyncrl_tui.drawing.vitals import vitals
+from asyncrl_tui.drawing.plot import Trace, plot, smoothed, value_scale
+from asyncrl_tui.drawing.symbols import SLOT_SYMBOLS
+from asyncrl_tui.drawing.text import fit
 from asyncrl_tui.report import report
 from asyncrl_tui.run.folder import Run
 from asyncrl_tui.run.series import Point
 from tests.tui.logs import NASTY, end, evaluation, fault, progress, restart, start, write, write_status
 
-DRAWINGS = (
-    header,
-    vitals,
-    training_chart,
-    evaluation_chart,
-    speed_chart,
-    pipeline,
-    machine,
-    latest_incidents,
-    health_map,
-)
-ODD_VALUES = (
-    None,
-    True,
-    -1,
-    0,
-    1e-320,
-    1e99,
-    -1e308,
-    10**400,
-    float("nan"),
-    "",
-    NASTY[:60],
-    [],
-    [{}],
-    {"": {}},
-)
+CHARTS = training_chart, evaluation_chart, speed_chart
+DRAWINGS = *CHARTS, header, key_stats, pipeline, machine, latest_incidents, health_map
+ODD_NUMBERS = -1, 0, 1e-320, 1e99, -1e308, 10**400, float("nan")
+ODD_VALUES = *ODD_NUMBERS, None, True, "", NASTY[:60], [], [{}], {"": {}}
 
 
 def text_of(lines):
@@ -92,7 +66,7 @@ def test_one_stuck_env_in_1024_shows_on_the_map(width, height):
 
 
 def test_no_two_states_share_a_symbol():
-    assert len({symbol for symbol, _ in SLOT.values()}) == len(SLOT)
+    assert len({symbol for symbol, _ in SLOT_SYMBOLS.values()}) == len(SLOT_SYMBOLS)
 
 
 def test_returns_are_shown_by_policy():
@@ -103,25 +77,29 @@ def test_returns_are_shown_by_policy():
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.randoms(use_true_random=True))
-def test_any_value_in_any_field_is_drawn_cleanly(dice):
-    def spoil(fields):
+def test_any_value_in_any_field_is_drawn_cleanly(rng):
+    def corrupt(fields):
         for key, value in fields.items():
-            if key != "type" and dice.random() < 0.15:
-                fields[key] = copy.deepcopy(dice.choice(ODD_VALUES))
+            if key != "type" and rng.random() < 0.15:
+                fields[key] = copy.deepcopy(rng.choice(ODD_VALUES))
             elif isinstance(value, dict):
-                spoil(value)
+                corrupt(value)
         return fields
 
     events = [start(), progress(1), fault(), restart(), evaluation(1, 2.0), progress(2), evaluation(2, 3.0)]
     shutil.rmtree("run", ignore_errors=True)
-    path = write(*map(spoil, events + [end(error="failed")] * dice.randrange(2)))
+    if rng.randrange(2):
+        events.append(end(error="failed"))
+    path = write(*map(corrupt, events))
     write_status(env1={"state": "stuck", "phase": "step", "busy_s": 2, "deadline_s": 9, "last_error": "x"})
     status = json.loads((path / "status.json").read_text())
-    (path / "status.json").write_text(json.dumps(spoil(status | {"slots": [*map(spoil, status["slots"])]})))
+    (path / "status.json").write_text(
+        json.dumps(corrupt(status | {"slots": [*map(corrupt, status["slots"])]}))
+    )
     run = Run(path).load()
-    width, height = dice.randrange(1, 200), dice.randrange(1, 30)
+    width, height = rng.randrange(1, 200), rng.randrange(1, 30)
     lines = [line for draw in DRAWINGS for line in draw(run, width, height).lines]
-    lines += [line for incident in run.history.incidents.recent for line in account(incident, width)]
+    lines += [line for incident in run.history.incidents.recent for line in incident_details(incident, width)]
     for row in text_of(fit(line, width) for line in lines):
         assert row.isprintable() and cell_len(row) == width
     assert report(run).replace("\n", "").isprintable()

@@ -8,7 +8,7 @@ import pytest
 
 from asyncrl_tui.run.bottleneck import find_bottleneck
 from asyncrl_tui.run.folder import Run
-from asyncrl_tui.run.incidents import MOST_CAUSES
+from asyncrl_tui.run.incidents import MAX_CAUSES
 from asyncrl_tui.run.series import BUCKETS
 from tests.tui.logs import end, evaluation, fault, progress, restart, start, write, write_status
 
@@ -44,7 +44,7 @@ def test_a_log_with_the_fewest_fields_shows_all_that_it_can():
     run = load(*rows, fault(3, kind="timeout", count=2), {"type": "env_restart", "time": now, "env_index": 3})
     Path("run/config.toml").write_text('env = "Pong"\n[stop]\nenv_steps = 400\n')
     run.refresh()
-    assert (run.description, run.share_done, run.pace.steps_per_s) == ("Pong", 0.25, 50)
+    assert (run.description, run.share_done, run.rates.steps_per_s) == ("Pong", 0.25, 50)
     assert [(slot.env_index, slot.restarts, slot.timeouts) for slot in run.slots] == [(3, 1, 2)]
     Path("run/summary.json").write_text('{"stop_reason": "seconds", "env_steps": 120}')
     run.refresh()
@@ -76,7 +76,7 @@ def test_a_resumed_run_is_live_again_and_forgets_the_old_status():
     again = start(time=time.time() - 50, env_steps=7000, seconds=7, stop={"seconds": 10})
     run = load(again, progress(8, learning_s=0.5), progress(9, learning_s=1.0))
     assert (run.stage, run.state.is_live, run.history.launches) == ("", True, 2)
-    assert (run.pace.learning, run.seconds_left) == (0.5, 8)
+    assert (run.rates.learning, run.seconds_left) == (0.5, 8)
 
 
 def test_a_folder_that_goes_and_comes_back_is_read_afresh():
@@ -90,12 +90,12 @@ def test_a_folder_that_goes_and_comes_back_is_read_afresh():
 def test_a_long_log_is_held_in_bounded_memory_with_its_spikes_and_its_newest_value():
     values = {3333: -50.0, 7777: 99.0, 20_000: 2.0}
     rows = ({"type": "progress", "env_steps": i, "episode_return": values.get(i, 1)} for i in range(20_001))
-    run = load(*rows, *(fault(message="x" * i) for i in range(MOST_CAUSES)), fault(message="one more"))
+    run = load(*rows, *(fault(message="x" * i) for i in range(MAX_CAUSES)), fault(message="one more"))
     points = run.history.scalars["episode_return"].points()
     assert BUCKETS // 2 <= len(points) <= BUCKETS
     assert [(p.low, p.high) for p in points if p.low != p.high] == [(-50, 1), (1, 99), (1, 2)]
     assert points[-1][:2] == (20_000, 2.0)
-    assert len(run.history.incidents.causes) == MOST_CAUSES
+    assert len(run.history.incidents.causes) == MAX_CAUSES
 
 
 def test_incidents_are_grouped_by_cause_with_their_restarts():
@@ -115,11 +115,11 @@ def test_incidents_are_grouped_by_cause_with_their_restarts():
     assert [slot.restarts for slot in run.training_slots] == [0, 2, 3, 1, 1]
 
 
-@pytest.mark.parametrize(("changes", "runs_on"), [({}, True), ({"pid": 2**30}, False)])
-def test_a_stuck_envs_time_runs_on_only_while_the_run_lives(changes, runs_on):
+@pytest.mark.parametrize(("changes", "grows"), [({}, True), ({"pid": 2**30}, False)])
+def test_a_stuck_envs_time_grows_only_while_the_run_is_live(changes, grows):
     write(start(**changes), progress(1))
     write_status(age_s=3, env2={"state": "stuck", "phase": "step", "busy_s": 10})
-    assert (load().slots[2].busy_s >= 13) == runs_on
+    assert (load().slots[2].busy_s >= 13) == grows
 
 
 def test_only_a_complete_evaluation_is_the_best():

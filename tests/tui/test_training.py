@@ -32,7 +32,7 @@ def training(*flags, **options):
 
 
 @pytest.mark.anyio
-async def test_faults_and_evaluations_appear_and_commands_are_obeyed():
+async def test_faults_and_evaluations_appear_and_commands_work():
     flags = "--env-config.faults", FAULTS, "--faults.step-timeout-s", 1, "--evaluation.interval-steps", 200
     with training(*flags, stdout=subprocess.DEVNULL) as trainer:
         await until(logged)

@@ -10,10 +10,10 @@ from typing import ClassVar
 from textual.app import App
 from textual.binding import Binding, BindingType
 
-from asyncrl_tui.run.finding import runs_inside
+from asyncrl_tui.run.files import runs_inside
 from asyncrl_tui.run.folder import Run
 from asyncrl_tui.screens.dashboard import Dashboard
-from asyncrl_tui.screens.help import help_screen
+from asyncrl_tui.screens.dialogs import help_dialog
 from asyncrl_tui.screens.picker import Picker
 from asyncrl_tui.theme import THEMES, terminal_theme
 
@@ -33,9 +33,10 @@ class Monitor(App[None]):
     def __init__(self, paths: Sequence[Path], theme: str | None = None, parent: int | None = None) -> None:
         """Several `paths` are offered to pick from. The app ends with the process `parent`."""
         super().__init__()
-        self._paths, self._parent_pid = paths, parent
-        for choice in THEMES:
-            self.register_theme(choice)
+        self._paths = paths
+        self._parent_pid = parent
+        for definition in THEMES:
+            self.register_theme(definition)
         self.theme = theme or terminal_theme()
 
     def on_mount(self) -> None:
@@ -55,7 +56,7 @@ class Monitor(App[None]):
         self.push_screen(Picker(found, can_go_back=True), self._open)
 
     def action_help(self) -> None:
-        self.push_screen(help_screen())
+        self.push_screen(help_dialog())
 
     def action_switch_theme(self) -> None:
         self.theme = "light" if self.current_theme.dark else "dark"

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from asyncrl.errors import ConfigError
-from asyncrl_tui.companion import has_terminal
-from asyncrl_tui.run.finding import find_runs
+from asyncrl_tui.formatting import one_line
+from asyncrl_tui.process import has_terminal
+from asyncrl_tui.run.files import find_runs
 from asyncrl_tui.run.folder import Run
-from asyncrl_tui.wording import one_line
 
 _BAD_INPUT, _INTERRUPTED = 2, 130
 
@@ -42,8 +42,8 @@ def _monitor(words: Sequence[str]) -> int:
 
     from asyncrl_tui.app import Monitor
 
-    choices = runs if options.run_dir else runs[:1]
-    app = Monitor(choices, theme=options.theme, parent=options.parent)
+    paths = runs if options.run_dir else runs[:1]
+    app = Monitor(paths, theme=options.theme, parent=options.parent)
     app.run()
     return app.return_code or 0
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from typing import Self
 
 _GRACE_S = 3.0
-_REPLAYED_BYTES = 1 << 16
+_CAPTURED_BYTES_SHOWN = 1 << 16
 # Ends mouse, focus and paste reports, the keyboard protocol and the alternate screen; shows the cursor.
 _RESET = b"\x1b[?1000;1003;1006;1015;1004;2004;2048l\x1b[<u\x1b[?7h\x1b[?1049l\x1b[?25h\x1b[0m"
 
@@ -19,8 +19,8 @@ def has_terminal() -> bool:
     return all(map(os.isatty, range(3))) and os.environ.get("TERM") != "dumb"
 
 
-class Companion:
-    """Lends the terminal to a monitor. What this process prints meanwhile is shown afterwards."""
+class MonitorProcess:
+    """Runs a monitor on this terminal. What this process prints meanwhile is shown afterwards."""
 
     def __init__(self, run_dir: str) -> None:
         # -P, so that no file in the user's folder can stand in for a module.
@@ -29,19 +29,20 @@ class Companion:
 
     def __enter__(self) -> Self:
         with ExitStack() as undo:
-            self._modes, self._terminal = termios.tcgetattr(0), os.dup(1)
+            self._modes = termios.tcgetattr(0)
+            self._terminal = os.dup(1)
             undo.callback(os.close, self._terminal)
-            self._held = undo.enter_context(tempfile.TemporaryFile(buffering=0))
-            undo.callback(self._replay)
+            self._captured = undo.enter_context(tempfile.TemporaryFile(buffering=0))
+            undo.callback(self._print_captured)
             for stream in (sys.stdout, sys.stderr):
                 stream.flush()
                 original = os.dup(stream.fileno())
                 undo.callback(os.close, original)
                 undo.callback(os.dup2, original, stream.fileno())
                 undo.callback(stream.flush)
-                os.dup2(self._held.fileno(), stream.fileno())
+                os.dup2(self._captured.fileno(), stream.fileno())
             self._process = subprocess.Popen(self._command, stdout=self._terminal, stderr=self._terminal)
-            undo.callback(self._take_terminal_back)
+            undo.callback(self._restore_terminal)
             self._undo = undo.pop_all()
         return self
 
@@ -56,7 +57,7 @@ class Companion:
         """Blocks until the terminal is as it was. It may be called again."""
         self._undo.close()
 
-    def _take_terminal_back(self) -> None:
+    def _restore_terminal(self) -> None:
         self._process.terminate()
         try:
             self._process.wait(_GRACE_S)
@@ -67,7 +68,7 @@ class Companion:
                 os.write(self._terminal, _RESET)
             termios.tcsetattr(0, termios.TCSAFLUSH, self._modes)
 
-    def _replay(self) -> None:
-        self._held.seek(max(0, self._held.tell() - _REPLAYED_BYTES))
+    def _print_captured(self) -> None:
+        self._captured.seek(max(0, self._captured.tell() - _CAPTURED_BYTES_SHOWN))
         with suppress(OSError):
-            os.write(self._terminal, self._held.read())
+            os.write(self._terminal, self._captured.read())

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from asyncrl_tui.formatting import clock, counted, duration, joined, number, one_line, percent, whole
 from asyncrl_tui.run.bottleneck import find_bottleneck
 from asyncrl_tui.run.folder import Run
 from asyncrl_tui.run.records import Evaluation
-from asyncrl_tui.run.slots import HEALTHY, STATES, name_of, trouble
-from asyncrl_tui.wording import clock, counted, duration, joined, number, one_line, percent, whole
+from asyncrl_tui.run.slots import HEALTHY, STATES, name_of, problem_of
 
 _SHOWN = 8
 
@@ -35,11 +35,9 @@ def _figures(run: Run) -> Iterator[tuple[str, str]]:
     yield "env steps", _listed([whole(totals.env_steps), share and f"{percent(share)} done"])
     yield "updates", whole(totals.updates)
     yield "speed", "" if run.steps_per_s is None else f"{whole(run.steps_per_s)} steps/s"
-    yield (
-        "time",
-        _listed([duration(totals.seconds), run.seconds_left and f"{duration(run.seconds_left)} left"]),
-    )
-    yield "launches", str(history.launches) * (history.launches > 1)
+    left = run.seconds_left and f"{duration(run.seconds_left)} left"
+    yield "time", _listed([duration(totals.seconds), left])
+    yield "launches", str(history.launches) if history.launches > 1 else ""
     yield "episode return", number(totals.episode_return)
     for policy, series in list(history.scalars.under("return/").items())[: 2 * _SHOWN]:
         yield f"  {policy}", number(series.latest)
@@ -72,7 +70,7 @@ def _slots(run: Run) -> Iterator[str]:
     slots.sort(key=lambda slot: (slot.state != "stuck", slot.state in fine, -slot.restarts))
     for slot in slots[:_SHOWN]:
         facts = slot.state, counted(slot.restarts, "restart"), counted(slot.timeouts, "timeout")
-        yield f"{name_of(slot):<12} {_listed(facts)}  {one_line(trouble(slot), 60)}"
+        yield f"{name_of(slot):<12} {_listed(facts)}  {one_line(problem_of(slot), 60)}"
     if len(slots) > _SHOWN:
         yield f"and {len(slots) - _SHOWN} more"
 

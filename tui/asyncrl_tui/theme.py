@@ -12,7 +12,7 @@ from textual.theme import Theme
 _COLOURS = {
     "background": ("#16171c", "#fbfbfd"),
     "raised": ("#24262e", "#e9eaee"),
-    "chosen": ("#252f5e", "#d3e0fa"),
+    "selected": ("#252f5e", "#d3e0fa"),
     "grid": ("#2a2c35", "#e0e1e6"),
     "faint": ("#454d6b", "#b6b9c4"),
     "muted": ("#8b94b5", "#5d6580"),
@@ -59,17 +59,14 @@ def terminal_theme() -> str:
 
 
 @cache
-def resolve(style: str, dark: bool, ground: str) -> Style:
-    """`style` is a colour's name and any of bold, reverse and pale. `ground` may be overridden by on-NAME."""
+def resolve(style: str, dark: bool, background: str) -> Style:
+    """`style` is a colour's name and any of bold, reverse and pale. on-NAME overrides `background`."""
     words = style.split()
-    ground = next((word.removeprefix("on-") for word in words if word.startswith("on-")), ground)
-    ink = next((word for word in words if word in _COLOURS), "text")
-    colour, background = (Color.parse(_COLOURS[name][not dark]) for name in (ink, ground))
+    background = next((word.removeprefix("on-") for word in words if word.startswith("on-")), background)
+    foreground = next((word for word in words if word in _COLOURS), "text")
+    colour, fill = (Color.parse(_COLOURS[name][not dark]) for name in (foreground, background))
     if "pale" in words:
-        colour = colour.blend(background, _PALENESS)
+        colour = colour.blend(fill, _PALENESS)
     return Style(
-        color=colour.rich_color,
-        bgcolor=background.rich_color,
-        bold="bold" in words,
-        reverse="reverse" in words,
+        color=colour.rich_color, bgcolor=fill.rich_color, bold="bold" in words, reverse="reverse" in words
     )

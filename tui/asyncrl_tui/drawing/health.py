@@ -1,38 +1,39 @@
-"""The health map: every sub-env at a glance."""
+"""The health map: the state of every sub-env."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
-from itertools import groupby
 
-from asyncrl_tui.drawing.ink import Line, Picture, flowed, notice
-from asyncrl_tui.drawing.marks import SLOT, labelled
+from asyncrl_tui.drawing.symbols import SLOT_SYMBOLS, labelled
+from asyncrl_tui.drawing.text import Line, Picture, flow, merge_spans, placeholder
+from asyncrl_tui.formatting import joined
 from asyncrl_tui.run.folder import Run
 from asyncrl_tui.run.records import Slot
 from asyncrl_tui.run.slots import STATES, URGENCY, key_of
-from asyncrl_tui.wording import joined
 
 _GROUP = 8
 
 
-def health_map(run: Run, width: int, height: int, chosen: Slot | None = None) -> Picture:
-    """Numbered where there is room. With too many sub-envs, a mark is the worst of several."""
+def health_map(run: Run, width: int, height: int, selected: Slot | None = None) -> Picture:
+    """Numbered where there is room. With too many sub-envs, a symbol is the worst of several."""
     slots = run.slots
     if not slots:
-        return Picture(notice(no_slots(run), width, 1), "Health")
+        return Picture(placeholder(no_slots(run), width, 1), "Health")
     counts = Counter(slot.state for slot in slots)
-    legend = flowed(([labelled(SLOT[s], f"{counts[s]:,} {s}")] for s in STATES if counts[s]), width, gap=2)
+    legend = flow(
+        ([labelled(SLOT_SYMBOLS[s], f"{counts[s]:,} {s}")] for s in STATES if counts[s]), width, gap=2
+    )
     rows = max(1, height - len(legend))
-    place = next((i for i, slot in enumerate(slots) if chosen and key_of(slot) == key_of(chosen)), -1)
+    index = next((i for i, slot in enumerate(slots) if selected and key_of(slot) == key_of(selected)), -1)
     digits = len(str(max(slot.env_index for slot in slots)))
-    if len(slots) <= rows * (across := max(1, (width + 2) // (digits + 4))):
-        lines, pooled = _numbered(slots, place, across, digits), 1
+    if len(slots) <= rows * (per_row := max(1, (width + 2) // (digits + 4))):
+        lines, per_symbol = _numbered(slots, index, per_row, digits), 1
     else:
-        lines, pooled = _dense(slots, place, width - digits, rows, digits)
+        lines, per_symbol = _dense(slots, index, width - digits, rows, digits)
     evaluating = sum(slot.in_evaluation for slot in slots)
     caption = joined(
         [
-            f"a mark is the worst of {pooled}" if pooled > 1 else None,
+            f"a mark is the worst of {per_symbol}" if per_symbol > 1 else None,
             f"the last {evaluating:,} evaluate" if evaluating else None,
             "as last seen" if run.state.name in ("killed", "missing") else None,
         ]
@@ -44,36 +45,38 @@ def no_slots(run: Run) -> str:
     return "This run has no training envs." if run.setup.num_envs == 0 else "No sub-env has been reported."
 
 
-def _numbered(slots: Sequence[Slot], chosen: int, across: int, digits: int) -> list[Line]:
-    lines: list[Line] = [[] for _ in range(0, len(slots), across)]
-    for place, slot in enumerate(slots):
-        symbol, style = SLOT[slot.state]
-        emphasis = " reverse" * (place == chosen)
+def _numbered(slots: Sequence[Slot], selected: int, per_row: int, digits: int) -> list[Line]:
+    lines: list[Line] = [[] for _ in range(0, len(slots), per_row)]
+    for index, slot in enumerate(slots):
+        symbol, style = SLOT_SYMBOLS[slot.state]
+        emphasis = " reverse" if index == selected else ""
         label = f" {slot.env_index:<{digits}}", ("muted" if slot.state == "ok" else style) + emphasis
-        lines[place // across] += [("  " * bool(place % across), ""), (symbol, style + emphasis), label]
+        lines[index // per_row] += [("  " if index % per_row else "", ""), (symbol, style + emphasis), label]
     return lines
 
 
-def _dense(slots: Sequence[Slot], chosen: int, width: int, rows: int, digits: int) -> tuple[list[Line], int]:
+def _dense(
+    slots: Sequence[Slot], selected: int, width: int, rows: int, digits: int
+) -> tuple[list[Line], int]:
     """Rows hold whole groups, so that their labels are easy to count from."""
 
-    def across(cell: int) -> int:
+    def per_row(cell: int) -> int:
         groups = max(1, width // (_GROUP * cell + 1))
         return _GROUP * (groups - groups % 4 if groups > 8 else groups)
 
-    gap = " " if len(slots) <= rows * across(2) else ""
-    size = across(1 + len(gap))
-    pooled = math.ceil(len(slots) / (rows * size))
+    gap = " " if len(slots) <= rows * per_row(2) else ""
+    size = per_row(1 + len(gap))
+    per_symbol = math.ceil(len(slots) / (rows * size))
     lines: list[Line] = []
-    for first in range(0, len(slots), size * pooled):
+    for first in range(0, len(slots), size * per_symbol):
         cells = [(f"{slots[first].env_index:>{digits}}", "muted")]
-        for column, start in enumerate(range(first, min(len(slots), first + size * pooled), pooled)):
-            state = min((slot.state for slot in slots[start : start + pooled]), key=URGENCY.__getitem__)
-            symbol, style = SLOT[state]
+        for column, start in enumerate(range(first, min(len(slots), first + size * per_symbol), per_symbol)):
+            state = min((slot.state for slot in slots[start : start + per_symbol]), key=URGENCY.__getitem__)
+            symbol, style = SLOT_SYMBOLS[state]
             style = f"pale {style}" if state == "ok" else style  # so that trouble stands out
-            style += " reverse" * (start <= chosen < start + pooled)
-            cells += [(" " * (column % _GROUP == 0), style.removesuffix(" reverse")), (symbol + gap, style)]
-        lines.append(
-            [("".join(text for text, _ in run), style) for style, run in groupby(cells, lambda c: c[1])]
-        )
-    return lines, pooled
+            cells.append(("" if column % _GROUP else " ", style))
+            cells.append(
+                (symbol + gap, f"{style} reverse" if start <= selected < start + per_symbol else style)
+            )
+        lines.append(merge_spans(cells))
+    return lines, per_symbol

@@ -1,11 +1,11 @@
-"""The way from the envs to the learner, with its bottleneck."""
+"""The stages from the envs to the learner, and which is the bottleneck."""
 
 from typing import NamedTuple
 
-from asyncrl_tui.drawing.ink import Line, Picture, bar, chained, fit, width_of, wrapped
+from asyncrl_tui.drawing.text import Line, Picture, bar, fit, join_lines, width_of, wrapped
+from asyncrl_tui.formatting import MISSING, latency, number, percent
 from asyncrl_tui.run.bottleneck import Bottleneck, find_bottleneck
 from asyncrl_tui.run.folder import Run
-from asyncrl_tui.wording import MISSING, joined, latency, number, percent
 
 _LINES_FOR_A_LIST = 8
 
@@ -19,41 +19,36 @@ class _Stage(NamedTuple):
 
 def pipeline(run: Run, width: int, height: int) -> Picture:
     """A stage a line where there is the height, and else all on one line."""
-    bottleneck, stages = find_bottleneck(run), _stages(run)
-    culprit = bottleneck.stage if bottleneck else None
+    bottleneck = find_bottleneck(run)
+    stages = _stages(run)
+    slowest = bottleneck.stage if bottleneck else None
     if height >= _LINES_FOR_A_LIST:
-        lines = [*(_row(stage, stage.name == culprit, width) for stage in stages), []]
+        lines = [*(_row(stage, stage.name == slowest, width) for stage in stages), []]
     else:
-        flows = (_flow(stages, culprit, size) for size in range(12, -1, -1))
-        lines = [next((line for line in flows if width_of(line) <= width), _flow(stages, culprit, 0))]
-    return Picture([*lines, *_verdict(run, bottleneck, width)], "Pipeline")
+        rows = (_compact_row(stages, slowest, size) for size in range(12, -1, -1))
+        lines = [next((line for line in rows if width_of(line) <= width), _compact_row(stages, slowest, 0))]
+    return Picture([*lines, *_advice(run, bottleneck, width)], "Pipeline")
 
 
 def _stages(run: Run) -> list[_Stage]:
-    pace, progress, step_s = run.pace, run.history.progress, run.step_s
+    rates, progress, step_s = run.rates, run.history.progress, run.step_s
     healthy, total = run.healthy_envs or (0, 0)
-    lag, limit, fill = progress.policy_lag, run.setup.max_policy_lag, progress.queue.fill
+    lag, limit = progress.policy_lag, run.setup.max_policy_lag
 
-    def note(words: str, share: float | None) -> str:
-        return "" if share is None else f"{words} {percent(share)}"
+    def stage(name: str, share: float | None, meaning: str, wait: str, wait_share: float | None) -> _Stage:
+        note = meaning if wait_share is None else f"{meaning}, {wait} {percent(wait_share)}"
+        return _Stage(name, share, percent(share), note)
 
     stages = [
         _Stage(
             "envs",
             healthy / total if total else None,
             f"{healthy}/{total}" if total else MISSING,
-            joined(["up", latency(step_s) + " a step" if step_s else None], ", "),
+            f"up, {latency(step_s)} a step" if step_s else "up",
         ),
-        _Stage(
-            "acting", pace.acting, percent(pace.acting), joined(["busy", note("held back", pace.paced)], ", ")
-        ),
-        _Stage("queue", fill, percent(fill), joined(["full", note("blocking", pace.queue_full)], ", ")),
-        _Stage(
-            "learner",
-            pace.learning,
-            percent(pace.learning),
-            joined(["busy", note("waiting", pace.queue_empty)], ", "),
-        ),
+        stage("acting", rates.acting, "busy", "held back", rates.rate_limited),
+        stage("queue", progress.queue.fill, "full", "blocking", rates.queue_full),
+        stage("learner", rates.learning, "busy", "waiting", rates.queue_empty),
         _Stage(
             "lag",
             lag / limit if lag and limit else None,
@@ -64,34 +59,34 @@ def _stages(run: Run) -> list[_Stage]:
     return stages[3:4] if run.setup.num_envs == 0 else stages
 
 
-def _row(stage: _Stage, is_culprit: bool, width: int) -> Line:
+def _row(stage: _Stage, is_bottleneck: bool, width: int) -> Line:
     name = "policy lag" if stage.name == "lag" else stage.name
     return [
-        (f"{'▶' if is_culprit else ' '} {name:<11}", "bold warn" if is_culprit else ""),
-        *bar(stage.share, max(4, width - 48), _style(stage, is_culprit)),
+        (f"{'▶' if is_bottleneck else ' '} {name:<11}", "bold warn" if is_bottleneck else ""),
+        *bar(stage.share, max(4, width - 48), _style(stage, is_bottleneck)),
         *fit([(stage.value, "bold")], 10, ">"),
-        (f" {stage.note * (stage.value != MISSING)}", "muted"),
+        (" " if stage.value == MISSING else f" {stage.note}", "muted"),
     ]
 
 
-def _flow(stages: list[_Stage], culprit: str | None, bar_width: int) -> Line:
+def _compact_row(stages: list[_Stage], slowest: str | None, bar_width: int) -> Line:
     def part(stage: _Stage) -> Line:
-        is_culprit = stage.name == culprit
-        gauge = [*bar(stage.share, bar_width, _style(stage, is_culprit)), (" ", "")]
+        is_bottleneck = stage.name == slowest
+        usage = [*bar(stage.share, bar_width, _style(stage, is_bottleneck)), (" ", "")]
         return [
-            (f"{stage.name} ", "bold warn" if is_culprit else "muted"),
-            *(gauge if bar_width and stage.name not in ("envs", "lag") else []),
+            (f"{stage.name} ", "bold warn" if is_bottleneck else "muted"),
+            *(usage if bar_width and stage.name not in ("envs", "lag") else []),
             (stage.value, "bold"),
         ]
 
-    return chained(map(part, stages), (" → ", "muted"))
+    return join_lines(map(part, stages), (" → ", "muted"))
 
 
-def _style(stage: _Stage, is_culprit: bool) -> str:
-    return "warn" if is_culprit else "good" if stage.name == "envs" else "accent"
+def _style(stage: _Stage, is_bottleneck: bool) -> str:
+    return "warn" if is_bottleneck else "good" if stage.name == "envs" else "accent"
 
 
-def _verdict(run: Run, bottleneck: Bottleneck | None, width: int) -> list[Line]:
+def _advice(run: Run, bottleneck: Bottleneck | None, width: int) -> list[Line]:
     if bottleneck is None:
         reason = "while the run is paused" if run.state.name == "paused" else "until the log has timings"
         return wrapped([(f"The bottleneck is unknown {reason}.", "muted")], width)

@@ -1,8 +1,8 @@
 """A symbol and a style for each state. The symbol or a word always goes with the colour."""
 
-from asyncrl_tui.drawing.ink import Span
+from asyncrl_tui.drawing.text import Span
 
-RUN: dict[str, Span] = {
+RUN_SYMBOLS: dict[str, Span] = {
     "loading": ("◌", "muted"),
     "waiting": ("◌", "muted"),
     "live": ("●", "good"),
@@ -13,7 +13,7 @@ RUN: dict[str, Span] = {
     "killed": ("✗", "bad"),
     "missing": ("?", "bad"),
 }
-SLOT: dict[str, Span] = {
+SLOT_SYMBOLS: dict[str, Span] = {
     "stuck": ("▲", "bold warn"),
     "down": ("✗", "bold bad"),
     "blocked": ("△", "warn"),
@@ -34,13 +34,13 @@ _EVALUATION: dict[str, Span] = {"complete": ("✓", "good"), "timeout": ("▲", 
 _FAILURE = ("✗", "bad")
 
 
-def incident_mark(kind: str) -> Span:
-    return _INCIDENT.get(kind, _FAILURE)
+def incident_label(kind: str, label: str) -> Span:
+    return labelled(_INCIDENT.get(kind, _FAILURE), label)
 
 
-def evaluation_mark(status: str) -> Span:
+def evaluation_symbol(status: str) -> Span:
     return _EVALUATION.get(status, _FAILURE)
 
 
-def labelled(mark: Span, label: str) -> Span:
-    return f"{mark[0]} {label}", mark[1]
+def labelled(symbol: Span, label: str) -> Span:
+    return f"{symbol[0]} {label}", symbol[1]

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from rich.cells import cell_len, set_cell_size
@@ -39,16 +40,21 @@ def fit(line: Line, width: int, align: str = "<") -> Line:
     return kept
 
 
-def apart(left: Line, right: Line, width: int) -> Line:
-    """One at each edge. The left one gives way."""
+def justified(left: Line, right: Line, width: int) -> Line:
+    """One at each edge. The left one is cut if they do not fit."""
     return [*fit(left, width - width_of(right) - 1), (" ", ""), *right]
 
 
-def chained(parts: Iterable[Line], separator: Span = ("   ", "")) -> Line:
+def join_lines(parts: Iterable[Line], separator: Span = ("   ", "")) -> Line:
     return [span for part in parts for span in (separator, *part)][1:]
 
 
-def flowed(parts: Iterable[Line], width: int, gap: int = 3) -> list[Line]:
+def merge_spans(line: Line) -> Line:
+    """Join neighbours that have the same style."""
+    return [("".join(text for text, _ in run), style) for style, run in groupby(line, lambda span: span[1])]
+
+
+def flow(parts: Iterable[Line], width: int, gap: int = 3) -> list[Line]:
     """As many parts on each line as fit."""
     lines: list[Line] = []
     for part in parts:
@@ -60,7 +66,7 @@ def flowed(parts: Iterable[Line], width: int, gap: int = 3) -> list[Line]:
 
 
 def wrapped(line: Line, width: int) -> list[Line]:
-    return flowed(([(word, style)] for text, style in line for word in text.split()), width, gap=1)
+    return flow(([(word, style)] for text, style in line for word in text.split()), width, gap=1)
 
 
 def paragraphs(text: str, width: int, style: str = "") -> list[Line]:
@@ -69,7 +75,7 @@ def paragraphs(text: str, width: int, style: str = "") -> list[Line]:
     return [[(part, style)] for parts in lines for part in parts]
 
 
-def notice(text: str, width: int, height: int) -> list[Line]:
+def placeholder(text: str, width: int, height: int) -> list[Line]:
     """What a panel says in its middle when it has nothing to show."""
     lines = [fit(line, width, "^") for line in wrapped([(text, "muted")], width)]
     return [*([] for _ in range((height - len(lines)) // 2)), *lines]

@@ -1,7 +1,10 @@
 """One run folder, and the figures that every view of it shares."""
 
 import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from typing import TypeVar
@@ -10,18 +13,17 @@ from msgspec.structs import replace
 
 from asyncrl.events import FORMAT_VERSION
 from asyncrl.live import STATUS_FILE
-from asyncrl_tui.run.files import LOG_FILE, SUMMARY_FILE, Document, Replaced, Tail, parse_toml
+from asyncrl_tui.formatting import joined, one_line, percent
+from asyncrl_tui.run.files import LOG_FILE, SUMMARY_FILE, LogReplaced, Tail, WatchedFile, parse_toml
 from asyncrl_tui.run.history import History
-from asyncrl_tui.run.lenient import salvage
-from asyncrl_tui.run.liveness import State, judge, process_lives
-from asyncrl_tui.run.pace import Pace, measure_pace
-from asyncrl_tui.run.records import End, Settings, Slot, Start, Status, Summary
+from asyncrl_tui.run.liveness import State, is_process_alive, state_of
+from asyncrl_tui.run.records import End, Progress, Settings, Slot, Start, Status, Summary, convert_leniently
 from asyncrl_tui.run.slots import HEALTHY, Slots
-from asyncrl_tui.wording import joined, one_line, percent
 
 T = TypeVar("T")
 
 _CLOCK_SKEW_S = 300.0
+_SHORTEST_SPAN_S = 0.5
 
 
 class Run:
@@ -29,11 +31,14 @@ class Run:
 
     def __init__(self, path: Path, last_bytes: int | None = None) -> None:
         """With `last_bytes`, only that much of the log is read."""
-        self.path, self.name = path, one_line(path.absolute().name)
-        self.state, self.pace, self.setup = State("loading"), Pace(), Start()
+        self.path = path
+        self.name = one_line(path.absolute().name)
+        self.state = State("loading")
+        self.rates = Rates()
+        self.setup = Start()
         self.now = time.time()
         self._last_bytes = last_bytes
-        self._begin()
+        self._reset()
 
     def load(self) -> "Run":
         self.read_log()
@@ -46,8 +51,8 @@ class Run:
         """Read one piece, and return whether there was anything new."""
         try:
             events = self._tail.read()
-        except Replaced:
-            self._begin()
+        except LogReplaced:
+            self._reset()
             events = self._tail.read()
         self.history.add(events)
         if events and self._has_caught_up:
@@ -56,20 +61,20 @@ class Run:
         return bool(events)
 
     def refresh(self) -> None:
-        """Look at the process and the small files, and draw the conclusions."""
-        lives = process_lives(self.history.start)
-        if lives is False and self.read_log():  # it may have ended in good order since the last look
-            lives = process_lives(self.history.start)
+        """Look at the process and the small files, and update the state."""
+        is_alive = is_process_alive(self.history.start)
+        if is_alive is False and self.read_log():  # it may have ended in good order since the last look
+            is_alive = is_process_alive(self.history.start)
         self._status.refresh()
         self._summary.refresh()
         for config in self._configs:
             config.refresh()
         self.now = time.time()
         self.setup = self._setup()
-        self.pace = measure_pace(self.history.recent)
-        self.state = self._judge(lives)
+        self.rates = _measure_rates(self.history.recent)
+        self.state = self._find_state(is_alive)
         if self.status is not None:
-            self._slots.see(self.status.slots)
+            self._slots.update(self.status.slots)
         self.__dict__.pop("slots", None)
 
     @property
@@ -102,7 +107,8 @@ class Run:
     def stage(self) -> str:
         if self.status and self.status.stage:
             return self.status.stage
-        return "paused" if self.history.progress.paused else "finishing" * self.history.progress.final
+        progress = self.history.progress
+        return "paused" if progress.paused else "finishing" if progress.final else ""
 
     @property
     def description(self) -> str:
@@ -112,15 +118,16 @@ class Run:
     @property
     def totals(self) -> Summary:
         """The newest of each figure, from the summary, the log or the status."""
-        progress, final = self.history.progress, self.end.summary if self.end else Summary()
-        counted = self.history.incidents.in_training["restarts"]
+        progress = self.history.progress
+        final = self.end.summary if self.end else Summary()
+        logged_restarts = self.history.incidents.in_training["restarts"]
         status = self.status if self.status and self.status.time > progress.time else Status()
         return Summary(
             env_steps=_first(final.env_steps, status.env_steps, progress.env_steps),
             updates=_first(final.updates, progress.updates),
             seconds=_first(final.seconds, self.history.seconds),
             episode_return=_first(final.episode_return, progress.episode_return),
-            env_restarts=max(final.env_restarts, progress.env_restarts, counted),
+            env_restarts=max(final.env_restarts, progress.env_restarts, logged_restarts),
         )
 
     @property
@@ -136,7 +143,7 @@ class Run:
         """The recent speed of a live run, and the mean of any other."""
         if self.state.is_live:
             logged = self.history.scalars.get("steps_per_s")
-            recent = _first(self.pace.steps_per_s, logged.latest if logged else None)
+            recent = _first(self.rates.steps_per_s, logged.latest if logged else None)
             return recent if self.state.name == "live" else 0.0
         return self.mean_steps_per_s
 
@@ -185,16 +192,18 @@ class Run:
         value = getattr(self._settings, section).get(key, getattr(self.setup, key, None))
         return None if value == "<None>" else value
 
-    def _begin(self) -> None:
+    def _reset(self) -> None:
         path = self.path
-        self.history, self._slots = History(), Slots()
+        self.history = History()
+        self._slots = Slots()
         self._tail = Tail(path / LOG_FILE, self._last_bytes)
-        self._status = Document(path / STATUS_FILE, Status)
-        self._summary = Document(path / SUMMARY_FILE, Summary)
+        self._status = WatchedFile(path / STATUS_FILE, Status)
+        self._summary = WatchedFile(path / SUMMARY_FILE, Summary)
         self._configs = [
-            Document(path / f"{name}.toml", Settings, parse_toml) for name in ("resolved", "config")
+            WatchedFile(path / f"{name}.toml", Settings, parse_toml) for name in ("resolved", "config")
         ]
-        self._has_caught_up, self._grew_at = False, 0.0
+        self._has_caught_up = False
+        self._grew_at = 0.0
 
     @property
     def _settings(self) -> Settings:
@@ -204,9 +213,11 @@ class Run:
         """The config stands in where the log has no `run_start`."""
         settings = self._settings
         known = {**settings.runners, **settings.algorithm, "algorithm": settings.algorithm.get("name")}
-        return self.history.start or replace(salvage(known, Start), env=settings.env, stop=settings.stop)
+        return self.history.start or replace(
+            convert_leniently(known, Start), env=settings.env, stop=settings.stop
+        )
 
-    def _judge(self, lives: bool | None) -> State:
+    def _find_state(self, is_alive: bool | None) -> State:
         if not self._has_caught_up:
             return State("loading", percent(self._tail.share_read))
         if not self.path.is_dir():
@@ -216,14 +227,14 @@ class Run:
             return State("waiting", "no events yet")
         # Files that were copied a moment ago are fresh, but the times in them are not.
         written = max(self._tail.modified, self._status.modified)
-        heard = max(self._grew_at, stamped if written - stamped > _CLOCK_SKEW_S else written)
-        return judge(self.end, lives, self.now - heard, self.stage)
+        last_activity = max(self._grew_at, stamped if written - stamped > _CLOCK_SKEW_S else written)
+        return state_of(self.end, is_alive, self.now - last_activity, self.stage)
 
     def _budgets(self) -> list[tuple[float, float, float | None]]:
-        """For each stop rule that can be foreseen: how much is used, the limit, and the use a second."""
+        """For each stop rule that can be foreseen: how much is used, the limit, and the use per second."""
         totals, stop = self.totals, self.setup.stop
         budgets = (
-            (totals.env_steps or 0, stop.get("env_steps", 0), self.pace.steps_per_s),
+            (totals.env_steps or 0, stop.get("env_steps", 0), self.rates.steps_per_s),
             ((totals.seconds or 0) - self.setup.seconds, stop.get("seconds", 0), 1.0),
         )
         return [budget for budget in budgets if budget[1] > 0]
@@ -231,3 +242,46 @@ class Run:
 
 def _first(*values: T | None) -> T | None:
     return next((value for value in values if value is not None), None)
+
+
+@dataclass(frozen=True)
+class Rates:
+    """The recent growth of a run's totals. All but the speed are shares of the time. None is unknown."""
+
+    steps_per_s: float | None = None
+    acting: float | None = None
+    learning: float | None = None
+    rate_limited: float | None = None
+    queue_full: float | None = None
+    queue_empty: float | None = None
+
+
+def _measure_rates(recent: Sequence[Progress]) -> Rates:
+    spans = [(a, b, _elapsed_s(a, b)) for a, b in pairwise(recent) if not (a.paused or b.paused)]
+
+    def rate(total: Callable[[Progress], float | None]) -> float | None:
+        grown = elapsed_s = 0.0
+        for earlier, later, span_s in spans:
+            before, after = total(earlier), total(later)
+            if before is not None and after is not None and after >= before and span_s > 0:
+                grown += after - before
+                elapsed_s += span_s
+        return grown / elapsed_s if elapsed_s >= _SHORTEST_SPAN_S else None
+
+    def share(total: Callable[[Progress], float | None]) -> float | None:
+        return None if (found := rate(total)) is None else min(1, found)
+
+    return Rates(
+        steps_per_s=rate(lambda progress: progress.env_steps),
+        acting=share(lambda progress: progress.acting_s),
+        learning=share(lambda progress: progress.learning_s),
+        rate_limited=share(lambda progress: progress.paced_s),
+        queue_full=share(lambda progress: progress.queue.send_blocked_s),
+        queue_empty=share(lambda progress: progress.queue.receive_blocked_s),
+    )
+
+
+def _elapsed_s(earlier: Progress, later: Progress) -> float:
+    if earlier.seconds is None or later.seconds is None:
+        return later.time - earlier.time
+    return later.seconds - earlier.seconds

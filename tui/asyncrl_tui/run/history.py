@@ -4,12 +4,20 @@ from collections import deque
 from collections.abc import Sequence
 
 from asyncrl_tui.run.incidents import EVENT_TYPES, Incidents
-from asyncrl_tui.run.lenient import Fields, salvage
-from asyncrl_tui.run.records import Checkpoint, End, Evaluation, Mishap, Progress, Start
+from asyncrl_tui.run.records import (
+    Checkpoint,
+    End,
+    Evaluation,
+    Fields,
+    IncidentEvent,
+    Progress,
+    Start,
+    convert_leniently,
+)
 from asyncrl_tui.run.series import Scalars, all_numbers, is_number
 
 RECENT_PROGRESS = 11
-MOST_EVALUATIONS = 2000
+MAX_EVALUATIONS = 2000
 
 
 class History:
@@ -23,14 +31,14 @@ class History:
         """The last few of the latest launch, whose running totals can be compared."""
         self.scalars = Scalars()
         self.incidents = Incidents()
-        self.evaluations: deque[Evaluation] = deque(maxlen=MOST_EVALUATIONS)
+        self.evaluations: deque[Evaluation] = deque(maxlen=MAX_EVALUATIONS)
         self.evaluation_count = 0
         self.best: Evaluation | None = None
         self.evaluating_since: float | None = None
         self.checkpoint: Checkpoint | None = None
         self.first_time = self.last_time = 0.0
-        self._rows: list[Fields] = []
-        self._scores: list[Fields] = []
+        self._progress_rows: list[Fields] = []
+        self._evaluation_rows: list[Fields] = []
 
     @property
     def seconds(self) -> float:
@@ -44,25 +52,25 @@ class History:
                 self.first_time, self.last_time = self.first_time or event["time"], event["time"]
             match event.get("type"):
                 case "progress":
-                    self._rows.append(event)
+                    self._progress_rows.append(event)
                     self.end = None
                 case str(name) if name in EVENT_TYPES:
-                    self.incidents.add(salvage(event, Mishap))
+                    self.incidents.add(convert_leniently(event, IncidentEvent))
                 case "evaluation":
                     self._add_evaluation(event)
                 case "evaluation_start":
                     self.evaluating_since = self.last_time if moment else None
                 case "checkpoint":
-                    self.checkpoint = salvage(event, Checkpoint)
+                    self.checkpoint = convert_leniently(event, Checkpoint)
                 case "run_start":
-                    self._launch(salvage(event, Start))
+                    self._launch(convert_leniently(event, Start))
                 case "run_end":
-                    self._finish(salvage(event, End))
-        self._take_progress()
-        self._take_scores()
+                    self._finish(convert_leniently(event, End))
+        self._flush_progress()
+        self._flush_evaluations()
 
     def _launch(self, start: Start) -> None:
-        self._take_progress()
+        self._flush_progress()
         self.start, self.end, self.evaluating_since = start, None, None
         self.launches += 1
         self.recent.clear()
@@ -76,29 +84,31 @@ class History:
             headline, _, details = end.error.strip().partition("\n")
             if headline.startswith("Traceback"):
                 headline, details = details.rpartition("\n")[2], end.error
-            self.incidents.add(Mishap("fatal", end.time, message=headline, traceback=details.strip("\n")))
+            self.incidents.add(
+                IncidentEvent("fatal", end.time, message=headline, traceback=details.strip("\n"))
+            )
 
     def _add_evaluation(self, event: Fields) -> None:
-        result = salvage(event, Evaluation)
+        result = convert_leniently(event, Evaluation)
         self.evaluations.append(result)
         self.evaluation_count += 1
         self.evaluating_since = None
         if result.status != "complete" or result.return_mean is None:
             return
-        self._scores.append(event)
-        record = self.best.return_mean if self.best else None
-        if result.best or record is None or result.return_mean > record:
+        self._evaluation_rows.append(event)
+        best_return = self.best.return_mean if self.best else None
+        if result.best or best_return is None or result.return_mean > best_return:
             self.best = result
 
-    def _take_scores(self) -> None:
-        rows, self._scores = self._scores, []
+    def _flush_evaluations(self) -> None:
+        rows, self._evaluation_rows = self._evaluation_rows, []
         if rows:
             steps = _filled(rows, "env_steps", self.progress.env_steps or 0)
             seconds = [moment - self.first_time for moment in _filled(rows, "time", self.last_time)]
             self.scalars.record(rows, steps, seconds, prefix="eval/")
 
-    def _take_progress(self) -> None:
-        rows, self._rows = self._rows, []
+    def _flush_progress(self) -> None:
+        rows, self._progress_rows = self._progress_rows, []
         if not rows:
             return
         steps = _filled(rows, "env_steps", self.progress.env_steps or 0)
@@ -106,7 +116,7 @@ class History:
         if "steps_per_s" not in rows[-1]:
             self._add_speeds(rows, steps, times)
         self.scalars.record(rows, steps, [moment - self.first_time for moment in times])
-        self.recent.extend(salvage(row, Progress) for row in rows[-RECENT_PROGRESS:])
+        self.recent.extend(convert_leniently(row, Progress) for row in rows[-RECENT_PROGRESS:])
         self.progress = self.recent[-1]
         self.progress.env_steps, self.progress.time = max(0, int(steps[-1])), times[-1]
 

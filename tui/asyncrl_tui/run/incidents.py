@@ -5,12 +5,12 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from asyncrl_tui.run.records import Mishap
-from asyncrl_tui.wording import abridged, counted, headline, one_line
+from asyncrl_tui.formatting import abridged, counted, headline, one_line
+from asyncrl_tui.run.records import IncidentEvent
 
 EVENT_TYPES = frozenset({"env_fault", "env_restart", "env_retired", "runner_restart", "warning", "note"})
-MOST_CAUSES = 300
-MOST_SLOTS = 65_536 + 1024
+MAX_CAUSES = 300
+MAX_SLOTS = 65_536 + 1024
 
 SlotKey = tuple[bool, int]
 """`in_evaluation` and `env_index`."""
@@ -26,12 +26,12 @@ _MESSAGES = {
     "env_retired": "it kept failing, so the run goes on without it",
 }
 _REBUILD_S = 60.0
-_FIGURES = re.compile(r"0x[0-9a-f]+|[0-9a-f-]{12,}|\d+(?:\.\d+)?")
+_NUMBERS = re.compile(r"0x[0-9a-f]+|[0-9a-f-]{12,}|\d+(?:\.\d+)?")
 
 
 @dataclass(eq=False)
 class Incident:
-    event: Mishap
+    event: IncidentEvent
     kind: str
     headline: str
     counts_by_env: dict[int, int]
@@ -52,7 +52,7 @@ class Incident:
 
 @dataclass(eq=False)
 class Cause:
-    """Incidents that differ only in their sub-env and in the figures of their message."""
+    """Incidents that differ only in their sub-env and in the numbers in their message."""
 
     latest: Incident
     first_time: float
@@ -86,7 +86,7 @@ class Incidents:
         self.in_evaluation: Counter[str] = Counter()
         """Each counts faults, timeouts, restarts and warnings."""
         self.total = 0
-        self._took_host_down: Cause | None = None
+        self._last_host_failure: Cause | None = None
         self._causes: dict[tuple[object, ...], Cause] = {}
 
     @property
@@ -94,7 +94,7 @@ class Incidents:
         """The most recent first."""
         return list(reversed(self._causes.values()))
 
-    def add(self, event: Mishap) -> None:
+    def add(self, event: IncidentEvent) -> None:
         incident = _incident(event)
         totals = self.in_evaluation if event.in_evaluation else self.in_training
         match event.type:
@@ -102,47 +102,50 @@ class Incidents:
                 self.recent.append(incident)
             case "env_fault":
                 totals["faults"] += event.count
-                totals["timeouts"] += event.count * (event.kind == "timeout")
-                self._blame(incident, self._file(incident))
+                if event.kind == "timeout":
+                    totals["timeouts"] += event.count
+                self._add_fault(incident, self._add_to_cause(incident))
             case "env_restart":
                 totals["restarts"] += event.count
-                self._explain(incident)
+                self._add_restart(incident)
             case _:
                 totals["warnings"] += event.type == "warning"
-                self._file(incident)
-                for index in incident.counts_by_env if event.type == "env_retired" else ():
-                    self._slot(event, index).state = "retired"
+                self._add_to_cause(incident)
+                if event.type == "env_retired":
+                    for index in incident.counts_by_env:
+                        self._slot(event, index).state = "retired"
 
     def relaunch(self) -> None:
         """Every sub-env is built anew."""
         for slot in self.slots.values():
             slot.state, slot.restarts_due = "ok", 0
 
-    def _file(self, incident: Incident) -> Cause:
+    def _add_to_cause(self, incident: Incident) -> Cause:
         event = incident.event
-        key = (incident.kind, event.phase[:12], event.in_evaluation, _without_figures(incident.headline))
+        key = (incident.kind, event.phase[:12], event.in_evaluation, _without_numbers(incident.headline))
         cause = self._causes.pop(key, None)
         cause = self._causes[key] = cause or Cause(incident, event.time)
         cause.latest = incident
         cause.count += event.count
-        if len(cause.counts_by_env) < MOST_SLOTS:
+        if len(cause.counts_by_env) < MAX_SLOTS:
             cause.counts_by_env.update(incident.counts_by_env)
-        if len(self._causes) > MOST_CAUSES:
+        if len(self._causes) > MAX_CAUSES:
             del self._causes[next(iter(self._causes))]
         self.recent.append(incident)
         self.total += event.count
         return cause
 
-    def _blame(self, fault: Incident, cause: Cause) -> None:
+    def _add_fault(self, fault: Incident, cause: Cause) -> None:
         if fault.kind in ("crash", "timeout"):
-            self._took_host_down = cause
+            self._last_host_failure = cause
         for index, count in fault.counts_by_env.items():
             slot = self._slot(fault.event, index)
             slot.state, slot.last_fault, slot.cause = "down", fault, cause
             slot.restarts_due += count
-            slot.timeouts += count * (fault.kind == "timeout")
+            if fault.kind == "timeout":
+                slot.timeouts += count
 
-    def _explain(self, restart: Incident) -> None:
+    def _add_restart(self, restart: Incident) -> None:
         """A restart belongs to its sub-env's last fault, or else to one that has just taken a host down."""
         for index, count in list(restart.counts_by_env.items()):
             slot = self._slot(restart.event, index)
@@ -154,22 +157,22 @@ class Incidents:
                 slot.last_fault.restarted = True
                 restart.event.count -= restart.counts_by_env.pop(index)
         if restart.event.count > 0:
-            cause = self._took_host_down
+            cause = self._last_host_failure
             if cause is None or restart.event.time - cause.latest.event.time > _REBUILD_S:
-                cause = self._file(restart)
+                cause = self._add_to_cause(restart)
             cause.restarts += restart.event.count
 
-    def _slot(self, event: Mishap, index: int) -> SlotRecord:
+    def _slot(self, event: IncidentEvent, index: int) -> SlotRecord:
         key = event.in_evaluation, index
         slot = self.slots.get(key) or SlotRecord()
-        if len(self.slots) < MOST_SLOTS:
+        if len(self.slots) < MAX_SLOTS:
             self.slots[key] = slot
         if index == event.env_index:
             slot.worker_index = event.worker_index
         return slot
 
 
-def _incident(event: Mishap) -> Incident:
+def _incident(event: IncidentEvent) -> Incident:
     event.message = abridged(event.message, 4000) or _MESSAGES.get(event.type, "")
     event.traceback, event.output = abridged(event.traceback, 16_000), abridged(event.output, 8000)
     if event.counts_by_env:
@@ -181,7 +184,7 @@ def _incident(event: Mishap) -> Incident:
     return Incident(event, kind, _headline(event.message), counts)
 
 
-def _where(counts_by_env: dict[int, int], event: Mishap) -> str:
+def _where(counts_by_env: dict[int, int], event: IncidentEvent) -> str:
     noun = "eval env" if event.in_evaluation else "env"
     if len(counts_by_env) > 1:
         return counted(len(counts_by_env), noun)
@@ -195,5 +198,5 @@ _headline = lru_cache(256)(headline)
 
 
 @lru_cache(256)
-def _without_figures(text: str) -> str:
-    return _FIGURES.sub("#", text)
+def _without_numbers(text: str) -> str:
+    return _NUMBERS.sub("#", text)

@@ -5,13 +5,13 @@ from typing import Literal, NamedTuple
 
 import psutil
 
+from asyncrl_tui.formatting import duration, one_line
 from asyncrl_tui.run.records import End, Start
-from asyncrl_tui.wording import duration, one_line
 
 SILENCE_S = 15.0
 """A live run writes every second."""
 _START_TOLERANCE_S = 2.0
-_ENDINGS = {"signal": "stopped by a signal", "stopped": "stopped on request", "cancelled": "cancelled"}
+_STOP_REASONS = {"signal": "stopped by a signal", "stopped": "stopped on request", "cancelled": "cancelled"}
 _STAGES = {"starting": "before its first update", "finishing": "saving and evaluating"}
 
 Name = Literal[
@@ -28,7 +28,7 @@ class State(NamedTuple):
         return self.name in ("live", "paused", "unresponsive")
 
 
-def process_lives(start: Start | None) -> bool | None:
+def is_process_alive(start: Start | None) -> bool | None:
     """None if that cannot be told from this machine."""
     if start is None or not start.pid or start.process_start is None or start.host != socket.gethostname():
         return None
@@ -42,14 +42,14 @@ def process_lives(start: Start | None) -> bool | None:
         return None
 
 
-def judge(end: End | None, lives: bool | None, silent_s: float, stage: str) -> State:
+def state_of(end: End | None, is_alive: bool | None, silent_s: float, stage: str) -> State:
     if end is not None:
         reason = one_line(end.summary.stop_reason, 30)
         if reason == "error" or end.error:
             return State("failed", "ended by an error")
-        return State("finished", _ENDINGS.get(reason, reason and f"reached stop.{reason}"))
-    if lives is False:
+        return State("finished", _STOP_REASONS.get(reason, reason and f"reached stop.{reason}"))
+    if is_alive is False:
         return State("killed", f"last heard {duration(silent_s)} ago")
     if silent_s > SILENCE_S:
-        return State("unresponsive" if lives else "killed", f"silent for {duration(silent_s)}")
+        return State("unresponsive" if is_alive else "killed", f"silent for {duration(silent_s)}")
     return State("paused") if stage == "paused" else State("live", _STAGES.get(stage, "training"))

@@ -1,17 +1,26 @@
-"""What the monitor reads of `asyncrl.events`, `asyncrl.live` and the config.
+"""What the monitor reads of `asyncrl.events`, `asyncrl.live` and the config, and how it decodes them.
 
-Unlike the writer's Structs, these have a default for every field, so that any log shows all that it can.
+Unlike the writer's Structs, these have a default for every field, so that any log shows all that it can:
+a bad field costs that field, and a bad line that line.
 """
 
-from typing import Annotated, Any
+import json
+import math
+from contextlib import suppress
+from typing import Annotated, Any, TypeVar
 
-from msgspec import Meta, Struct, field
+import msgspec
+from msgspec import Meta, Struct, field, inspect
 
 LARGEST = 1e100
 """Anything beyond this is taken as infinite, so that no sum or square overflows."""
 
 Number = Annotated[float, Meta(ge=-LARGEST, le=LARGEST)]
 Count = Annotated[int, Meta(ge=0, le=2**62)]
+S = TypeVar("S", bound=Struct)
+Fields = dict[str, Any]
+
+_decode = msgspec.json.Decoder().decode
 
 
 class Start(Struct):
@@ -68,7 +77,7 @@ class Progress(Struct):
     final: bool = False
 
 
-class Mishap(Struct):
+class IncidentEvent(Struct):
     """Any event with a `message`, or about a sub-env."""
 
     type: str = ""
@@ -160,3 +169,58 @@ class Settings(Struct):
     algorithm: dict[str, Any] = {}
     runners: dict[str, Any] = {}
     stop: dict[str, Number] = {}
+
+
+def parse(text: bytes) -> Fields | None:
+    """The JSON object in `text`, if it is one. NaN and the infinities become None."""
+    try:
+        value = _decode(text)
+    except (ValueError, RecursionError):
+        try:  # slower, but it takes bare NaN, broken UTF-8 and lone surrogates
+            value = _tolerant.decode(text.decode(errors="replace"))
+        except (ValueError, RecursionError):
+            return None
+    return value if isinstance(value, dict) else None
+
+
+def convert_leniently(fields: Fields, kind: type[S]) -> S:
+    """A `kind` in which each unusable field has its default. All of its fields need one."""
+    with suppress(ValueError, OverflowError):
+        return msgspec.convert(fields, kind)
+    result: S = _usable_part(fields, _describe(kind))
+    return result
+
+
+def _finite(text: str) -> float | None:
+    return value if math.isfinite(value := float(text)) else None
+
+
+_tolerant = json.JSONDecoder(parse_constant=_finite, parse_float=_finite, strict=False)
+_descriptions: dict[type, inspect.Type] = {}
+
+
+def _describe(kind: type) -> inspect.Type:
+    if kind not in _descriptions:
+        _descriptions[kind] = inspect.type_info(kind)
+    return _descriptions[kind]
+
+
+def _usable_part(value: Any, kind: inspect.Type) -> Any:
+    """The usable part of `value`, or None."""
+    match kind, value:
+        case inspect.UnionType(types=[first, *_]), _:
+            return _usable_part(value, first)
+        case inspect.StructType(), dict():
+            found = ((f.name, _usable_part(value.get(f.name), f.type)) for f in kind.fields)
+            return kind.cls(**{name: part for name, part in found if part is not None})
+        case inspect.DictType(), dict():
+            found = ((key, _usable_part(part, kind.value_type)) for key, part in value.items())
+            return {key: part for key, part in found if part is not None}
+        case inspect.ListType(), list():
+            return [part for item in value if (part := _usable_part(item, kind.item_type)) is not None]
+        case (inspect.StrType(), str()) | (inspect.BoolType(), bool()) | (inspect.AnyType(), _):
+            return value
+        case inspect.IntType() | inspect.FloatType(), int() | float() if not isinstance(value, bool):
+            if (kind.ge or 0) <= value <= (kind.le or 0):
+                return int(value) if isinstance(kind, inspect.IntType) else float(value)
+    return None

@@ -5,14 +5,13 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, compress
 from typing import Any, Literal, NamedTuple
 
-from asyncrl_tui.run.lenient import Fields
-from asyncrl_tui.run.records import LARGEST
-from asyncrl_tui.wording import one_line
+from asyncrl_tui.formatting import one_line
+from asyncrl_tui.run.records import LARGEST, Fields
 
 Axis = Literal["steps", "time"]
 
 BUCKETS = 512
-MOST_SERIES = 4096
+MAX_SERIES = 4096
 _NUMBERS = {int, float}
 _DEEPEST = 3
 
@@ -54,7 +53,8 @@ class Series:
             if not filled and len(self._sums) == BUCKETS:
                 self._merge_pairs()
             part = values[done : done + self._stride - filled]
-            done, self.count = done + len(part), self.count + len(part)
+            done += len(part)
+            self.count += len(part)
             total, low, high = sum(part), min(part), max(part)
             if filled:
                 del self._steps[-1], self._seconds[-1]
@@ -98,13 +98,14 @@ class Scalars(dict[str, Series]):
         """Rows are taken a column at a time, which leaves the loops over a day's values to C."""
         for path, values in _columns(rows):
             is_metric = path[0] == "metrics" and len(path) > 1
-            name = one_line(prefix + "/".join(path[is_metric:]), 120)
+            name = one_line(prefix + "/".join(path[1:] if is_metric else path), 120)
             usable = None if all_numbers(values) else list(map(is_number, values))
             if name not in self:
-                if len(self) >= MOST_SERIES or (usable and not any(usable)):
+                if len(self) >= MAX_SERIES or (usable and not any(usable)):
                     continue
                 self[name] = Series()
-                self.metrics.update([name] * is_metric)
+                if is_metric:
+                    self.metrics.add(name)
             if usable is None:
                 self[name].extend(steps, seconds, values)
             elif any(usable):

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from asyncrl_tui.run.incidents import MOST_SLOTS, SlotKey, SlotRecord
+from asyncrl_tui.formatting import duration, headline, one_line
+from asyncrl_tui.run.incidents import MAX_SLOTS, SlotKey, SlotRecord
 from asyncrl_tui.run.liveness import State
 from asyncrl_tui.run.records import Slot
-from asyncrl_tui.wording import duration, headline, one_line
 
 STATES = ("stuck", "down", "blocked", "retired", "building", "recovered", "ok", "closed")
 """The most urgent first. Recovered is ok, but with a recent fault."""
@@ -28,10 +28,10 @@ def describe_call(slot: Slot) -> str:
 
 
 def name_of(slot: Slot) -> str:
-    return f"{'eval ' * slot.in_evaluation}env {slot.env_index}"
+    return f"eval env {slot.env_index}" if slot.in_evaluation else f"env {slot.env_index}"
 
 
-def trouble(slot: Slot) -> str:
+def problem_of(slot: Slot) -> str:
     """What it is stuck in, or else its last error."""
     return describe_call(slot) if slot.state == "stuck" else headline(slot.last_error or "")
 
@@ -42,15 +42,15 @@ class Slots:
         self._seen: dict[SlotKey, Slot] = {}
         self._present: set[SlotKey] = set()
 
-    def see(self, slots: Iterable[Slot]) -> None:
+    def update(self, slots: Iterable[Slot]) -> None:
         reported = {key_of(slot): slot for slot in slots}
         self._present = set(reported)
-        self._seen = (self._seen if len(self._seen) < MOST_SLOTS else {}) | reported
+        self._seen = (self._seen if len(self._seen) < MAX_SLOTS else {}) | reported
 
     def join(
         self, records: dict[SlotKey, SlotRecord], num_envs: int, run: State, now: float, status_age_s: float
     ) -> list[Slot]:
-        expected = () if self._seen and run.is_live else range(min(num_envs, MOST_SLOTS))
+        expected = () if self._seen and run.is_live else range(min(num_envs, MAX_SLOTS))
         keys = self._seen.keys() | records.keys() | {(False, index) for index in expected}
         slots = []
         for key in sorted(keys):

@@ -6,15 +6,14 @@ from operator import attrgetter
 from textual.app import ComposeResult
 
 from asyncrl_tui.drawing.charts import evaluation_chart
-from asyncrl_tui.drawing.ink import Line, Picture, Span, flowed, wrapped
-from asyncrl_tui.drawing.marks import evaluation_mark, labelled
+from asyncrl_tui.drawing.symbols import evaluation_symbol, labelled
+from asyncrl_tui.drawing.text import Line, Picture, Span, flow, wrapped
+from asyncrl_tui.formatting import MISSING, clock, latency, number, one_line, whole
 from asyncrl_tui.run.folder import Run
 from asyncrl_tui.run.records import Evaluation
-from asyncrl_tui.screens.reader import Reader
-from asyncrl_tui.widgets.listing import Listing
+from asyncrl_tui.screens.dialogs import TextDialog
 from asyncrl_tui.widgets.panel import Panel
-from asyncrl_tui.widgets.table import Column, Table
-from asyncrl_tui.wording import MISSING, clock, latency, number, one_line, whole
+from asyncrl_tui.widgets.table import Column, Table, TableView
 
 
 def _count(title: str, width: int, field: str, needs_width: int = 0, style: str = "") -> Column[Evaluation]:
@@ -25,7 +24,7 @@ def _count(title: str, width: int, field: str, needs_width: int = 0, style: str 
 
 
 def _status(result: Evaluation) -> Span:
-    return labelled(evaluation_mark(result.status), one_line(result.status, 12))
+    return labelled(evaluation_symbol(result.status), one_line(result.status, 12))
 
 
 def _spread(result: Evaluation) -> Span:
@@ -34,10 +33,8 @@ def _spread(result: Evaluation) -> Span:
 
 def _episodes(result: Evaluation) -> Span:
     if result.unfinished_episodes:
-        return (
-            f"{whole(result.episodes)} of {whole((result.episodes or 0) + result.unfinished_episodes)}",
-            "warn",
-        )
+        total = (result.episodes or 0) + result.unfinished_episodes
+        return f"{whole(result.episodes)} of {whole(total)}", "warn"
     return whole(result.episodes), ""
 
 
@@ -52,10 +49,10 @@ def _details(result: Evaluation, width: int) -> list[Line]:
     }
     problem = wrapped([(one_line(result.problem or "", 1000), "warn")], width)
     parts = ([(f"{name} ", "muted"), (value, "")] for name, value in facts.items() if value != MISSING)
-    return problem + flowed(parts, width)
+    return problem + flow(parts, width)
 
 
-class Evaluations(Listing):
+class Evaluations(TableView):
     def __init__(self, run: Run) -> None:
         self.run = run
         columns: list[Column[Evaluation]] = [
@@ -77,20 +74,22 @@ class Evaluations(Listing):
             columns,
             lambda: list(reversed(run.history.evaluations)),
             id,
-            lambda result: f"{result.env_steps} {result.status} {'best' * (result is run.history.best)}",
+            lambda result: (
+                f"{result.env_steps} {result.status} {'best' if result is run.history.best else ''}"
+            ),
             lambda: "No evaluation yet.",
         )
         super().__init__(self.table)
 
     def compose_around(self) -> ComposeResult:
-        yield Panel(partial(evaluation_chart, self.run), id="scores")
+        yield Panel(partial(evaluation_chart, self.run), id="chart")
         yield self.table
         yield Panel(self._draw_details, id="details")
 
     def on_table_opened(self) -> None:
-        if result := self.table.chosen:
+        if result := self.table.selected:
             title = f"Evaluation after {whole(result.env_steps)} steps"
-            self.app.push_screen(Reader(title, lambda width: _details(result, width)))
+            self.app.push_screen(TextDialog(title, lambda width: _details(result, width)))
 
     def _draw_details(self, width: int, height: int) -> Picture:
-        return Picture(_details(result, width) if (result := self.table.chosen) else [])
+        return Picture(_details(result, width) if (result := self.table.selected) else [])

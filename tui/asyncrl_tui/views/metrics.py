@@ -7,15 +7,13 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal
 
-from asyncrl_tui.drawing.charts import series_chart
-from asyncrl_tui.drawing.ink import Picture, Span, flowed, notice
-from asyncrl_tui.drawing.machine import machine
+from asyncrl_tui.drawing.charts import machine, series_chart
+from asyncrl_tui.drawing.text import Picture, Span, flow, placeholder
+from asyncrl_tui.formatting import number, whole
 from asyncrl_tui.run.folder import Run
 from asyncrl_tui.run.series import Axis
-from asyncrl_tui.widgets.listing import Listing
 from asyncrl_tui.widgets.panel import Panel
-from asyncrl_tui.widgets.table import Column, Table
-from asyncrl_tui.wording import number, whole
+from asyncrl_tui.widgets.table import Column, Table, TableView
 
 _SMOOTHINGS = (0, 0.6, 0.8, 0.9, 0.95, 0.99)
 _LEADING = ("episode_return", "eval/return_mean", "steps_per_s")
@@ -25,7 +23,7 @@ def _figure(value: float) -> str:
     return whole(value) if value % 1 == 0 and abs(value) < 1e7 else number(value)
 
 
-class Metrics(Listing):
+class Metrics(TableView):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("plus,equals_sign", "smooth(1)", show=False),
         Binding("minus", "smooth(-1)", show=False),
@@ -48,7 +46,7 @@ class Metrics(Listing):
         with Horizontal():
             yield self.table
             yield Panel(self._draw_chart, id="chart")
-        yield Panel(partial(machine, self.run), id="use")
+        yield Panel(partial(machine, self.run), id="usage")
 
     def action_smooth(self, change: int) -> None:
         self._smoothing = min(len(_SMOOTHINGS) - 1, max(0, self._smoothing + change))
@@ -70,11 +68,11 @@ class Metrics(Listing):
         return ("NaN", "bad") if name in scalars.not_finite else (_figure(scalars[name].latest), "muted")
 
     def _draw_chart(self, width: int, height: int) -> Picture:
-        name = self.table.chosen
+        name = self.table.selected
         if name is None or (series := self.run.history.scalars.get(name)) is None:
-            return Picture(notice("Nothing to chart.", width, height))
+            return Picture(placeholder("Nothing to chart.", width, height))
         facts = {"latest": self._latest(name)[0], "min": _figure(series.low), "max": _figure(series.high)}
-        summary = flowed(([(f"{label} ", "muted"), (value, "bold")] for label, value in facts.items()), width)
+        summary = flow(([(f"{label} ", "muted"), (value, "bold")] for label, value in facts.items()), width)
         weight = _SMOOTHINGS[self._smoothing]
         chart = series_chart(series, width, height - len(summary), self._axis, weight)
         axis = self._axis if series.has_steps else "time"

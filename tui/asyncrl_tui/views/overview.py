@@ -6,13 +6,12 @@ from functools import partial
 from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
 
-from asyncrl_tui.drawing.accounts import latest_incidents
-from asyncrl_tui.drawing.charts import evaluation_chart, speed_chart, training_chart
+from asyncrl_tui.drawing.charts import evaluation_chart, machine, speed_chart, training_chart
+from asyncrl_tui.drawing.header import key_stats
 from asyncrl_tui.drawing.health import health_map
-from asyncrl_tui.drawing.ink import Picture
-from asyncrl_tui.drawing.machine import machine
+from asyncrl_tui.drawing.incidents import latest_incidents
 from asyncrl_tui.drawing.pipeline import pipeline
-from asyncrl_tui.drawing.vitals import vitals
+from asyncrl_tui.drawing.text import Picture
 from asyncrl_tui.run.folder import Run
 from asyncrl_tui.widgets.panel import Panel
 
@@ -23,7 +22,7 @@ class Overview(Vertical):
         self.run = run
 
     def compose(self) -> ComposeResult:
-        yield self._panel(vitals, "vitals")
+        yield self._panel(key_stats, "stats")
         with Horizontal(id="returns"):
             yield self._panel(training_chart, "training")
             yield self._panel(evaluation_chart, "evaluation")
@@ -31,7 +30,7 @@ class Overview(Vertical):
             yield self._panel(pipeline, "pipeline")
             yield self._panel(speed_chart, "speed", "extra")
             yield self._panel(machine, "machine", "extra wider")
-        with Horizontal(id="trouble"):
+        with Horizontal(id="problems"):
             yield self._panel(latest_incidents, "latest")
             yield self._panel(health_map, "health", "extra")
 

@@ -8,7 +8,7 @@ from textual.geometry import Region, Size
 from textual.strip import Strip
 from textual.widget import Widget
 
-from asyncrl_tui.drawing.ink import Line, Picture, fit
+from asyncrl_tui.drawing.text import Line, Picture, fit
 from asyncrl_tui.theme import resolve
 
 Draw = Callable[[int, int], Picture]
@@ -20,17 +20,20 @@ class Panel(Widget):
 
     ALLOW_SELECT = False
 
-    def __init__(self, draw: Draw, *, id: str | None = None, classes: str = "", ground: str = "background"):
+    def __init__(
+        self, draw: Draw, *, id: str | None = None, classes: str = "", background: str = "background"
+    ):
         super().__init__(id=id, classes=classes)
-        self._draw, self._ground = draw, ground
+        self._draw = draw
+        self._background = background
         self.picture = Picture([])
 
     def redraw(self) -> None:
         width, height = self.size
         if width <= 0 or height <= 0:
             return
-        old, new = self.picture, self._drawn(width, height)
-        self.picture = new
+        old = self.picture
+        new = self.picture = self._make_picture(width, height)
         # As Content, or brackets in them would be read as markup.
         if new.title != old.title:
             self.border_title = Content(new.title)
@@ -48,9 +51,9 @@ class Panel(Widget):
 
     def render_line(self, y: int) -> Strip:
         lines = self.picture.lines
-        return strip_of(lines[y] if y < len(lines) else [], self.size.width, self, self._ground)
+        return strip_of(lines[y] if y < len(lines) else [], self.size.width, self, self._background)
 
-    def _drawn(self, width: int, height: int) -> Picture:
+    def _make_picture(self, width: int, height: int) -> Picture:
         return self._draw(width, height)
 
 
@@ -60,21 +63,21 @@ class FittedPanel(Panel):
     DEFAULT_CSS = "FittedPanel { height: auto; }"
 
     def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
-        return max(1, len(self._draw(width, self._budget).lines))
+        return max(1, len(self._draw(width, self._max_height).lines))
 
     @property
-    def _budget(self) -> int:
+    def _max_height(self) -> int:
         return self.app.size.height // 4
 
-    def _drawn(self, width: int, height: int) -> Picture:
-        picture = self._draw(width, self._budget)
+    def _make_picture(self, width: int, height: int) -> Picture:
+        picture = self._draw(width, self._max_height)
         if max(1, len(picture.lines)) != height:
             self.refresh(layout=True)
         return picture
 
 
-def strip_of(line: Line, width: int, widget: Widget, ground: str = "background") -> Strip:
+def strip_of(line: Line, width: int, widget: Widget, background: str = "background") -> Strip:
     dark = widget.app.current_theme.dark
     return Strip(
-        [Segment(text, resolve(style, dark, ground)) for text, style in fit(line, width) if text], width
+        [Segment(text, resolve(style, dark, background)) for text, style in fit(line, width) if text], width
     )

@@ -1,16 +1,19 @@
-"""A table that draws only the rows in sight, so that a thousand live rows cost little."""
+"""A table that draws only the visible rows, so that a thousand live rows cost little, and its filter."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 from textual import events
+from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
+from textual.containers import Vertical
 from textual.message import Message
+from textual.widgets import Input
 
-from asyncrl_tui.drawing.ink import Line, Picture, Span, chained, fit, notice
+from asyncrl_tui.drawing.text import Line, Picture, Span, fit, join_lines, placeholder
+from asyncrl_tui.formatting import joined, one_line
 from asyncrl_tui.widgets.panel import Panel
-from asyncrl_tui.wording import joined, one_line
 
 R = TypeVar("R")
 
@@ -58,13 +61,17 @@ class Table(Panel, Generic[R], can_focus=True):
         columns: Sequence[Column[R]],
         rows: Callable[[], Sequence[R]],
         identity: Callable[[R], Hashable],
-        words: Callable[[R], str],
+        search_text: Callable[[R], str],
         empty: Callable[[], str],
     ) -> None:
-        """`words` are what the filter searches, and `empty` is said when there are no rows."""
+        """`search_text` is what the filter searches, and `empty` is said when there are no rows."""
         super().__init__(self._draw_table)
-        self._title, self._columns, self._source = title, columns, rows
-        self._identity, self._words, self._empty = identity, words, empty
+        self._title = title
+        self._columns = columns
+        self._source = rows
+        self._identity = identity
+        self._search_text = search_text
+        self._empty = empty
         self._rows: Sequence[R] = []
         self._cursor = self._top = 0
         self._followed: Hashable = None
@@ -74,7 +81,7 @@ class Table(Panel, Generic[R], can_focus=True):
         self.can_open = True
 
     @property
-    def chosen(self) -> R | None:
+    def selected(self) -> R | None:
         return self._rows[self._cursor] if self._rows else None
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
@@ -103,9 +110,9 @@ class Table(Panel, Generic[R], can_focus=True):
 
     def action_sort(self) -> None:
         """By each column in turn, and then in the first order again."""
-        choices = [None, *(column for column, _ in self._layout(self.size.width) if column.key)]
-        place = choices.index(self._sorted_by) if self._sorted_by in choices else 0
-        self._sort(choices[(place + 1) % len(choices)])
+        options = [None, *(column for column, _ in self._layout(self.size.width) if column.key)]
+        index = options.index(self._sorted_by) if self._sorted_by in options else 0
+        self._sort(options[(index + 1) % len(options)])
 
     def action_reverse(self) -> None:
         self._descending = not self._descending
@@ -137,7 +144,8 @@ class Table(Panel, Generic[R], can_focus=True):
                 return
 
     def _sort(self, column: Column[R] | None) -> None:
-        self._sorted_by, self._descending = column, column is not None and column.align == ">"
+        self._sorted_by = column
+        self._descending = column is not None and column.align == ">"
         self._rearrange()
 
     def _rearrange(self) -> None:
@@ -147,7 +155,7 @@ class Table(Panel, Generic[R], can_focus=True):
 
     def _arranged(self, rows: Sequence[R]) -> Sequence[R]:
         if terms := self.filter.lower().split():
-            rows = [row for row in rows if _matches(terms, self._words(row).lower())]
+            rows = [row for row in rows if _matches(terms, self._search_text(row).lower())]
         if self._sorted_by is None or (key := self._sorted_by.key) is None:
             return rows[::-1] if self._descending else rows
         known = sorted((row for row in rows if key(row) is not None), key=key, reverse=self._descending)
@@ -164,21 +172,23 @@ class Table(Panel, Generic[R], can_focus=True):
         if self._followed is None:
             self._cursor = 0
         else:
-            places = (place for place, row in enumerate(rows) if self._identity(row) == self._followed)
-            self._cursor = next(places, max(0, min(self._cursor, len(rows) - 1)))
+            indices = (index for index, row in enumerate(rows) if self._identity(row) == self._followed)
+            self._cursor = next(indices, max(0, min(self._cursor, len(rows) - 1)))
         title = joined([self._title, self.filter and f"/{one_line(self.filter, 30)}"], " ")
         if not rows:
-            return Picture(notice("Nothing matches." if everything else self._empty(), width, height), title)
+            return Picture(
+                placeholder("Nothing matches." if everything else self._empty(), width, height), title
+            )
         room, layout = max(1, height - 1), self._layout(width)
         self._top = max(0, min(self._top, self._cursor, len(rows) - room), self._cursor - room + 1)
         lines = [self._cells([(self._heading(column), column, size) for column, size in layout], " ")]
-        for place, row in enumerate(rows[self._top : self._top + room], self._top):
-            is_chosen = place == self._cursor
+        for index, row in enumerate(rows[self._top : self._top + room], self._top):
+            is_selected = index == self._cursor
             line = self._cells(
-                [(column.cell(row), column, size) for column, size in layout], "▌" if is_chosen else " "
+                [(column.cell(row), column, size) for column, size in layout], "▌" if is_selected else " "
             )
             lines.append(
-                [(text, f"{style} on-chosen") for text, style in fit(line, width)] if is_chosen else line
+                [(text, f"{style} on-selected") for text, style in fit(line, width)] if is_selected else line
             )
         hidden = f"{len(everything) - len(rows):,} filtered out" if len(rows) < len(everything) else None
         return Picture(lines, title, joined([f"{self._cursor + 1:,} of {len(rows):,}", hidden]))
@@ -191,9 +201,66 @@ class Table(Panel, Generic[R], can_focus=True):
 
     def _cells(self, cells: Sequence[tuple[Span, Column[R], int]], cursor: str) -> Line:
         parts = (fit([span], size, column.align) for span, column, size in cells)
-        return [(cursor, "accent"), *chained(parts, (" " * self._gap, ""))]
+        return [(cursor, "accent"), *join_lines(parts, (" " * self._gap, ""))]
 
 
 def _matches(terms: list[str], text: str) -> bool:
     """A number must match a whole word, so that 3 finds env 3 and not env 13."""
     return all(term in (text.split() if term.isdigit() else text) for term in terms)
+
+
+class TableView(Vertical):
+    """A table with its filter, and any panels about the selected row."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("slash", "filter", "filter"),
+        Binding("escape", "clear_filter", show=False),
+    ]
+
+    def __init__(self, table: Table[Any]) -> None:
+        super().__init__()
+        self._table = table
+        self._box = Input(
+            placeholder="Type to filter. Enter keeps it, Esc clears it.", compact=True, max_length=100
+        )
+
+    def compose_around(self) -> ComposeResult:
+        """The table, and whatever goes around it."""
+        yield self._table
+
+    def compose(self) -> ComposeResult:
+        yield from self.compose_around()
+        yield self._box
+
+    def redraw(self) -> None:
+        self._table.redraw()  # first, since it decides which row the others show
+        self.on_table_moved()
+
+    def enter(self) -> None:
+        """Take the keyboard focus."""
+        self._box.display = False
+        self.screen.set_focus(self._table)
+        self.call_after_refresh(self.redraw)
+
+    def on_table_moved(self) -> None:
+        for panel in self.query(Panel):
+            if panel is not self._table:
+                panel.redraw()
+
+    def action_filter(self) -> None:
+        self._box.display = True
+        self.screen.set_focus(self._box)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        """With no filter to clear, Esc is left to the screen."""
+        return action != "clear_filter" or self._box.display or bool(self._box.value)
+
+    def action_clear_filter(self) -> None:
+        self._box.value = ""
+        self.enter()
+
+    def on_input_changed(self, event: Input.Changed) -> None:
+        self._table.set_filter(event.value)
+
+    def on_input_submitted(self) -> None:
+        self.enter()
