@@ -135,7 +135,7 @@ class Progress(Event, tag="progress", frozen=True, kw_only=True):
     late_steps: int
     """Steps that came back so late that their lag exceeded `max_policy_lag`."""
     paced_s: float
-    """The total time for which the bound on policy lag held the runners back."""
+    """The total time for which the rate limiter, which bounds policy lag, held the runners back."""
     acting_s: float
     """The total time that a runner has spent choosing actions and recording steps: the mean over runners."""
     learning_s: float

@@ -15,7 +15,8 @@ from msgspec import Struct
 
 _FRAMES = 8
 _LEAST_BYTES, _LEAST_NATIVE_BYTES = 4096, 2 << 20
-_PLUMBING = str(Path(np.__file__).parent), sysconfig.get_path("stdlib")
+_NUMPY = str(Path(np.__file__).parent)
+_STDLIB = sysconfig.get_path("stdlib")
 
 
 class Leak(Struct):
@@ -44,10 +45,8 @@ class LeakFinder:
         for group in tracemalloc.take_snapshot().statistics("traceback"):
             if all(frame.filename not in (__file__, tracemalloc.__file__) for frame in group.traceback):
                 # What NumPy or `copy` allocates is put down to the line that called them.
-                frame = next(
-                    (f for f in reversed(group.traceback) if not _is_plumbing(f.filename)),
-                    group.traceback[-1],
-                )
+                callers = (frame for frame in reversed(group.traceback) if not _is_library(frame.filename))
+                frame = next(callers, group.traceback[-1])
                 sizes[frame.filename, frame.lineno] += group.size
         self._sizes.append(sizes)
 
@@ -69,10 +68,11 @@ class LeakFinder:
 
 def _steady_growth(sizes: list[int]) -> int:
     """The growth in all, if a fair part of it came in each of the last rounds but one at most. Else 0."""
-    gains, total = [after - before for before, after in pairwise(sizes)], sizes[-1] - sizes[0]
-    lean = [gain < total / len(gains) / 4 for gain in gains]
-    return total if total > 0 and sum(lean) <= len(gains) // 4 and not all(lean[-2:]) else 0
+    gains = [after - before for before, after in pairwise(sizes)]
+    total = sizes[-1] - sizes[0]
+    is_small = [gain < total / len(gains) / 4 for gain in gains]
+    return total if total > 0 and sum(is_small) <= len(gains) // 4 and not all(is_small[-2:]) else 0
 
 
-def _is_plumbing(file: str) -> bool:
-    return file.startswith(_PLUMBING[0]) or (file.startswith(_PLUMBING[1]) and "site-packages" not in file)
+def _is_library(file: str) -> bool:
+    return file.startswith(_NUMPY) or (file.startswith(_STDLIB) and "site-packages" not in file)

@@ -65,14 +65,13 @@ async def test_a_deterministic_run_does_not_depend_on_how_long_a_reset_takes():
 
 
 async def test_the_stop_rules():
-    assert (
-        await asyncrl.train(small(toys.Constant, stop={"seconds": 0.2, **FOREVER}))
-    ).stop_reason == "seconds"
+    summary = await asyncrl.train(small(toys.Constant, stop={"seconds": 0.2, **FOREVER}))
+    assert summary.stop_reason == "seconds"
     await asyncrl.train(small(toys.Constant, run_dir="b", stop={"episode_return": 5, **FOREVER}))
     assert logged("progress", "b")[-1]["episodes"] == 20
 
 
-async def test_a_pause_stills_the_counters_and_trips_no_deadline(ledger):
+async def test_a_pause_stops_the_counters_and_trips_no_deadline(ledger):
     config = small(toys.Ledger, env_config={"ledger": ledger}, faults={"step_timeout_s": 0.5}, stop=FOREVER)
     async with asyncrl.open_trainer(config) as trainer:
         await until(lambda: trainer.policy.version)
@@ -103,9 +102,9 @@ async def test_a_curriculum_reaches_live_envs_and_survives_restarts_and_resumes(
             await trainer.set_env_value("levle", 1)
         with anyio.move_on_after(0):
             await trainer.set_env_value("levle", 1)
-        life = max(levels())[0] + 2
+        restarts = max(levels())[0] + 2
         await trainer.resume()
-        await until(lambda: (life, 6) in levels())
+        await until(lambda: (restarts, 6) in levels())
     async with asyncrl.open_trainer(config):
         await until(lambda: (0, 5) in levels())
     assert {event["phase"] for event in logged("env_fault")} == {"step"}
@@ -164,22 +163,14 @@ async def test_gradients_that_stay_infinite_fail_the_run_and_leave_good_weights(
     assert all(tensor.isfinite().all() for tensor in asyncrl.load_policy("run").state_dict().values())
 
 
-async def test_a_guest_leaves_global_state_alone_and_runs_twice_at_once():
+async def test_training_leaves_global_state_alone_and_runs_twice_at_once():
     def state():
         seeds = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
         handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD)]
-        settings = (
-            multiprocessing.get_start_method(allow_none=True),
-            torch.get_num_threads(),
-            torch.is_grad_enabled(),
-        )
-        return (
-            seeds,
-            handlers,
-            settings,
-            logging.root.handlers[:],
-            asyncio.get_running_loop().get_task_factory(),
-        )
+        start_method = multiprocessing.get_start_method(allow_none=True)
+        torch_settings = torch.get_num_threads(), torch.is_grad_enabled()
+        task_factory = asyncio.get_running_loop().get_task_factory()
+        return seeds, handlers, start_method, torch_settings, task_factory, logging.root.handlers[:]
 
     before = state()
     configs = small("CartPole-v1", tensorboard=True), small(toys.Pixels, run_dir="b", env_config={"side": 36})
@@ -188,7 +179,7 @@ async def test_a_guest_leaves_global_state_alone_and_runs_twice_at_once():
     assert state() == before
 
 
-async def test_the_hosts_default_dtype_does_not_matter():
+async def test_the_callers_default_dtype_does_not_matter():
     torch.set_default_dtype(torch.float64)
     try:
         spaces = toys.spaces

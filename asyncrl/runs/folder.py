@@ -8,7 +8,7 @@ import shutil
 import time
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO
@@ -134,14 +134,13 @@ def _new_folder(config: Config) -> Path:
     env = re.sub(r"[^\w-]+", "", re.split(r"[:/.]", name_of(config.env))[-1])[:40] or "env"
     name = f"{time.strftime('%Y%m%d-%H%M%S')}-{env}"
     RUNS.mkdir(exist_ok=True)
-    for attempt in count(1):
-        path = RUNS / (name if attempt == 1 else f"{name}-{attempt}")
-        try:
+    numbered = (RUNS / f"{name}-{number}" for number in count(2))
+    path = RUNS / name
+    while True:
+        with suppress(FileExistsError):
             path.mkdir()
-        except FileExistsError:
-            continue
-        return path
-    raise AssertionError
+            return path
+        path = next(numbered)
 
 
 def set_aside(path: Path) -> Path:

@@ -1,12 +1,16 @@
-"""The training runners, each under a supervisor."""
+"""The training runners, each under a supervisor, and the calls that reach their envs."""
 
+import asyncio
 import math
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from statistics import fmean
+from typing import Any
 
 import anyio
+import msgspec
+import numpy as np
 import torch
 
 from asyncrl.actors.channel import Channel, Gate, Latest, Stopwatch
@@ -14,6 +18,7 @@ from asyncrl.actors.supervisor import supervise
 from asyncrl.actors.thread import run_in_thread
 from asyncrl.callbacks import Hooks
 from asyncrl.config import Config, ReplaySettings
+from asyncrl.envs.calls import EnvCall, set_attribute
 from asyncrl.envs.hosts.messages import EnvTraits
 from asyncrl.envs.identities import EnvIdentities
 from asyncrl.envs.pool import open_pool
@@ -29,7 +34,6 @@ from asyncrl.runners.collector import EncodedRollout
 from asyncrl.runners.playback import check_recording, play_back
 from asyncrl.runners.rate_limiter import RateLimiter
 from asyncrl.runners.runner import RunnerChannels, RunnerHandle, runner_class, work
-from asyncrl.runs.curriculum import Curriculum
 from asyncrl.runs.episode_stats import EpisodeStats
 from asyncrl.runs.launchers import Launchers
 from asyncrl.seeding import Stream, derive_seed
@@ -38,7 +42,7 @@ _ATTEMPTS = 3
 _IDLE_TIMEOUT_S = 1.0
 _POLL_S = 0.005
 
-WorkFn = Callable[[EnvIdentities, RunnerChannels], Awaitable[None]]
+RunRunner = Callable[[EnvIdentities, RunnerChannels], Awaitable[None]]
 
 
 class RunnerGroup:
@@ -103,14 +107,14 @@ class RunnerGroup:
         config, launcher = self._config, self._launchers.training
         if isinstance(config.algorithm, ReplaySettings) and config.algorithm.plays_back:
             await self._play_back(config.algorithm)
-        work_fn: WorkFn = partial(work, config, launcher, self._device)
+        run_runner: RunRunner = partial(work, config, launcher, self._device)
         on_ray = config.runners.placement == "ray"
         if config.runners.placement != "task":
             open_link: OpenLink = cluster.open_actor if on_ray else open_process
-            work_fn = Dispatcher(config, launcher, self._device, open_link).work
+            run_runner = Dispatcher(config, launcher, self._device, open_link).work
         async with cluster.connected() if on_ray else nullcontext(), anyio.create_task_group() as group:
             for identities in self._channels:
-                group.start_soon(self._supervise, identities, work_fn)
+                group.start_soon(self._supervise, identities, run_runner)
 
     async def wait_until_idle(self) -> None:
         """With the gate closed, wait for the env calls in progress, but not for one that is stuck."""
@@ -118,7 +122,7 @@ class RunnerGroup:
             while not all(runner.settled for runner in self.runners):
                 await anyio.sleep(_POLL_S)
 
-    async def _supervise(self, identities: EnvIdentities, work_fn: WorkFn) -> None:
+    async def _supervise(self, identities: EnvIdentities, run_runner: RunRunner) -> None:
         worker_index = identities[0].worker_index
 
         def on_restart(error: Exception) -> None:
@@ -127,7 +131,7 @@ class RunnerGroup:
 
         try:
             await supervise(
-                partial(work_fn, identities, self._channels[identities]),
+                partial(run_runner, identities, self._channels[identities]),
                 progress=lambda: self._channels[identities].sent,
                 on_restart=on_restart,
                 attempts=_ATTEMPTS,
@@ -147,7 +151,7 @@ class RunnerGroup:
                 await anyio.sleep(_POLL_S)
             self._active_runners += 1
             on_restart(error)
-            await self._supervise(identities, work_fn)
+            await self._supervise(identities, run_runner)
 
     async def _play_back(self, settings: ReplaySettings) -> None:
         """One evaluation env is built first, since only an env knows its spaces."""
@@ -176,3 +180,52 @@ class RunnerGroup:
         finally:
             self.runners.remove(runner)
             self._order.leave(slots)
+
+
+class Curriculum:
+    """Calls and values that reach the live training envs, and their replacements."""
+
+    def __init__(self, by_runner: Sequence[EnvIdentities], runners: Collection[RunnerHandle]) -> None:
+        """`runners` is the live collection of the healthy runners."""
+        self._setup: dict[str, EnvCall] = {}
+        self._values: dict[str, Any] = {}
+        self._runners = runners
+        self._changing = asyncio.Lock()
+        for identities in by_runner:
+            identities.setup = self._setup
+
+    async def run(self, call: EnvCall, *, keep_as: str | None = None) -> list[Any]:
+        """Run `call` on each live env. With `keep_as`, new envs get the last one of that name too."""
+        if keep_as is None:
+            return await self._call_all(call)
+        async with self._changing:
+            before = self._setup.copy()
+            self._setup.pop(keep_as, None)
+            self._setup[keep_as] = call  # first, so that no env that is built meanwhile misses it
+            try:
+                return await self._call_all(call)
+            except BaseException:  # cancelled too: a call that may not work would break every new env
+                self._setup.clear()
+                self._setup.update(before)
+                raise
+
+    async def _call_all(self, call: EnvCall) -> list[Any]:
+        return [result for runner in list(self._runners) for result in await runner.ask(call)]
+
+    async def set_value(self, name: str, value: Any) -> None:
+        await self.run(partial(set_attribute, name, value), keep_as=name)
+        self._values[name] = value
+
+    def restore(self, values: dict[str, Any]) -> None:
+        self._values |= values
+        self._setup |= {name: partial(set_attribute, name, value) for name, value in values.items()}
+
+    def plain_values(self) -> dict[str, Any]:
+        """The values that come back from a checkpoint unchanged."""
+        plain = {}
+        for name, value in self._values.items():
+            value = value.item() if isinstance(value, np.generic) else value
+            with suppress(TypeError, ValueError, OverflowError):
+                if msgspec.msgpack.decode(msgspec.msgpack.encode(value)) == value:
+                    plain[name] = value
+        return plain

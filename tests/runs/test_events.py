@@ -23,11 +23,8 @@ def test_the_run_folder():
     assert json.loads(Path("run/summary.json").read_text()) == msgspec.to_builtins(summary)
     assert (summary.stop_reason, summary.episode_return, summary.eval_return) == ("env_steps", 3, 3)
     resolved = asyncrl.load_config("run/config.toml")
-    assert (resolved.env, resolved.model.hidden, resolved.algorithm.minibatch_size) == (
-        "tests.toys:Ledger",
-        (64, 64),
-        64,
-    )
+    assert resolved.env == "tests.toys:Ledger"
+    assert (resolved.model.hidden, resolved.algorithm.minibatch_size) == ((64, 64), 64)
     events, progress = logged(), logged("progress")
     assert (events[0]["type"], events[-1]["type"]) == ("run_start", "run_end")
     assert [event["time"] for event in events] == sorted(event["time"] for event in events)

@@ -29,7 +29,7 @@ def on_a_small_disk(*command):
     return subprocess.run(words, env=environment, capture_output=True, text=True, check=False)
 
 
-def test_a_recording_that_fills_the_disk_gives_way_to_the_weights():
+def test_a_recording_that_fills_the_disk_is_cut_back_to_fit_the_checkpoints():
     if not shutil.which("unshare") or on_a_small_disk("true").returncode:
         pytest.skip("this system has no user namespaces")
     config = small(

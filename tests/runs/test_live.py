@@ -13,14 +13,12 @@ pytestmark = pytest.mark.anyio
 
 def status():
     path = Path("run/status.json")
-    return (
-        msgspec.json.decode(path.read_bytes(), type=Status)
-        if path.exists()
-        else Status(stage="starting", env_steps=0, slots=[])
-    )
+    if not path.exists():
+        return Status(stage="starting", env_steps=0, slots=[])
+    return msgspec.json.decode(path.read_bytes(), type=Status)
 
 
-async def test_a_stuck_env_shows_before_its_deadline_and_commands_are_obeyed():
+async def test_a_stuck_env_shows_before_its_deadline_and_commands_work():
     faults = [{"kind": "stall", "at_call": 30, "slots": [3]}, {"at_call": 5, "slots": [0], "lives": 1}]
     config = small(toys.faulty, env_config={"faults": faults}, runners={"envs_per_host": 2}, stop=FOREVER)
     Path("run/.control").mkdir(parents=True)

@@ -62,7 +62,7 @@ async def test_a_last_save_that_fails_is_an_error():
             Path("run/checkpoints").touch()
 
 
-async def test_the_best_score_survives_a_resume(monkeypatch):
+async def test_the_best_return_survives_a_resume(monkeypatch):
     evaluation = {"interval_steps": 10_000}
     for steps, length in ((64, 9), (128, 4)):
         monkeypatch.setattr(toys.Constant.__init__, "__defaults__", (length, False))
@@ -164,13 +164,13 @@ async def test_two_runs_cannot_share_a_folder():
 def test_a_killed_run_resumes():
     """`scripts/kill_and_resume.py` does this many more times."""
     flags = "--run-dir run --checkpoint.interval-s 0.001 --algorithm.batch-steps 64 --stop.env-steps 1e9"
-    dice, versions = random.Random(0), [0]
+    rng, versions = random.Random(0), [0]
     for _ in range(3):
         process = start("-m", "asyncrl", "train", "CartPole-v1", *flags.split())
         wait_until(
             lambda: any(event["env_steps"] > 64 * versions[-1] + 500 for event in logged("checkpoint"))
         )
-        time.sleep(dice.random() / 10)
+        time.sleep(rng.random() / 10)
         process.kill()
         process.communicate()
         versions.append(asyncrl.load_policy("run").version)
@@ -181,10 +181,8 @@ def test_a_killed_run_resumes():
 def test_loading_a_policy_imports_nothing_that_the_folder_names():
     asyncrl.run(small(toys.Constant, runners=INLINE))
     script = "import asyncrl, sys, psutil; asyncrl.load_policy('run').act([1.0]); "
-    assert (
-        python("-c", script + "print('tests.toys' in sys.modules, psutil.Process().children())").stdout
-        == "False []\n"
-    )
+    script += "print('tests.toys' in sys.modules, psutil.Process().children())"
+    assert python("-c", script).stdout == "False []\n"
 
 
 async def test_a_best_checkpoint_that_is_left_alone_is_not_overwritten():
