@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from asyncrl.actors.channel import Channel, Gate, Latest, Stopwatch
 from asyncrl.actors.heap import trim_heap_regularly
 from asyncrl.actors.supervisor import unwrapped_errors
+from asyncrl.actors.thread import run_in_thread
 from asyncrl.callbacks import Hooks
 from asyncrl.compute.devices import choose_device, single_threaded
 from asyncrl.envs.calls import EnvCall
@@ -93,9 +94,8 @@ class RunnerServer:
                 group.start_soon(self._send_rollouts)
                 group.start_soon(self._report_regularly)
                 group.start_soon(trim_heap_regularly)
-                await work(
-                    start.config, launcher, choose_device(start.device), start.identities, self._channels
-                )
+                device = await run_in_thread(choose_device, start.device)
+                await work(start.config, launcher, device, start.identities, self._channels)
 
     async def _receive_instructions(self, group: TaskGroup) -> None:
         channels = self._channels

@@ -72,7 +72,10 @@ class Lifecycle:
                     from asyncrl.runs.run import Run
                     from asyncrl.runs.training import train
 
-                    device = await run_in_thread(choose_device, self._config.device)
+                    notes: list[Event] = []
+                    device = await run_in_thread(choose_device, self._config.device, notes.append)
+                    for note in notes:
+                        self.bus.emit(note)
                     self._run = Run(self._config, device, launchers, folder, history, self.bus)
                     await train(self._run, self._on_ready)
         except Exception as error:
