@@ -7,45 +7,63 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from asyncrl.algorithms.algorithm import Algorithm, Setup
-    from asyncrl.algorithms.batch import Batch
-    from asyncrl.algorithms.registry import Target
-    from asyncrl.algorithms.replay import ReplayAlgorithm
-    from asyncrl.callbacks import Callbacks
+    from asyncrl.algorithms.algorithm import Algorithm as Algorithm, Setup as Setup
+    from asyncrl.algorithms.batch import Batch as Batch
+    from asyncrl.algorithms.registry import Target as Target
+    from asyncrl.algorithms.replay import ReplayAlgorithm as ReplayAlgorithm
+    from asyncrl.callbacks import Callbacks as Callbacks
     from asyncrl.config import (
-        BC,
-        DQN,
-        IMPALA,
-        PPO,
-        SAC,
-        AlgorithmSettings,
-        Checkpoint,
-        Config,
-        Connectors,
-        Evaluation,
-        Faults,
-        Model,
-        MultiAgent,
-        ReplaySettings,
-        Runners,
-        Stop,
-        load_config,
+        BC as BC,
+        DQN as DQN,
+        IMPALA as IMPALA,
+        PPO as PPO,
+        SAC as SAC,
+        AlgorithmSettings as AlgorithmSettings,
+        Checkpoint as Checkpoint,
+        Config as Config,
+        Connectors as Connectors,
+        Evaluation as Evaluation,
+        Faults as Faults,
+        Model as Model,
+        MultiAgent as MultiAgent,
+        ReplaySettings as ReplaySettings,
+        Runners as Runners,
+        Stop as Stop,
+        load_config as load_config,
     )
-    from asyncrl.envs.async_env import AsyncEnv
-    from asyncrl.envs.context import EnvContext
-    from asyncrl.envs.fault_injection import Fault, InjectedFault, inject_faults
-    from asyncrl.episodes.buffer import EpisodesBuffer
-    from asyncrl.episodes.episode import End, Episode
-    from asyncrl.episodes.recording import read_episodes, write_episodes
-    from asyncrl.errors import AsyncRLError, ConfigError, EnvError, FormatError, RunnerLost, TrainingError
-    from asyncrl.events import EvaluationResult, Summary
-    from asyncrl.policies.connectors import Connector
-    from asyncrl.policies.export import export_policy
-    from asyncrl.policies.policy import Policy
-    from asyncrl.policies.team import Team
-    from asyncrl.runners.runner import Runner
-    from asyncrl.runs.checkpoints.saving import load_policy
-    from asyncrl.trainer import Trainer, evaluate, open_runner, open_trainer, run, train
+    from asyncrl.envs.async_env import AsyncEnv as AsyncEnv
+    from asyncrl.envs.context import EnvContext as EnvContext
+    from asyncrl.envs.fault_injection import (
+        Fault as Fault,
+        InjectedFault as InjectedFault,
+        inject_faults as inject_faults,
+    )
+    from asyncrl.episodes.buffer import EpisodesBuffer as EpisodesBuffer
+    from asyncrl.episodes.episode import End as End, Episode as Episode
+    from asyncrl.episodes.recording import read_episodes as read_episodes, write_episodes as write_episodes
+    from asyncrl.errors import (
+        AsyncRLError as AsyncRLError,
+        ConfigError as ConfigError,
+        EnvError as EnvError,
+        FormatError as FormatError,
+        RunnerLost as RunnerLost,
+        TrainingError as TrainingError,
+    )
+    from asyncrl.events import EvaluationResult as EvaluationResult, Summary as Summary
+    from asyncrl.policies.connectors import Connector as Connector
+    from asyncrl.policies.export import export_policy as export_policy
+    from asyncrl.policies.policy import Policy as Policy
+    from asyncrl.policies.team import Team as Team
+    from asyncrl.runners.runner import Runner as Runner
+    from asyncrl.runs.checkpoints.saving import load_policy as load_policy
+    from asyncrl.trainer import (
+        Trainer as Trainer,
+        evaluate as evaluate,
+        open_runner as open_runner,
+        open_trainer as open_trainer,
+        run as run,
+        train as train,
+    )
 
 _HOMES = {
     "algorithms.algorithm": "Algorithm Setup",
@@ -71,62 +89,7 @@ _HOMES = {
     "runs.checkpoints.saving": "load_policy",
     "trainer": "Trainer evaluate open_runner open_trainer run train",
 }
-
-__all__ = [
-    "BC",
-    "DQN",
-    "IMPALA",
-    "PPO",
-    "SAC",
-    "Algorithm",
-    "AlgorithmSettings",
-    "AsyncEnv",
-    "AsyncRLError",
-    "Batch",
-    "Callbacks",
-    "Checkpoint",
-    "Config",
-    "ConfigError",
-    "Connector",
-    "Connectors",
-    "End",
-    "EnvContext",
-    "EnvError",
-    "Episode",
-    "EpisodesBuffer",
-    "Evaluation",
-    "EvaluationResult",
-    "Fault",
-    "Faults",
-    "FormatError",
-    "InjectedFault",
-    "Model",
-    "MultiAgent",
-    "Policy",
-    "ReplayAlgorithm",
-    "ReplaySettings",
-    "Runner",
-    "RunnerLost",
-    "Runners",
-    "Setup",
-    "Stop",
-    "Summary",
-    "Target",
-    "Team",
-    "Trainer",
-    "TrainingError",
-    "evaluate",
-    "export_policy",
-    "inject_faults",
-    "load_config",
-    "load_policy",
-    "open_runner",
-    "open_trainer",
-    "read_episodes",
-    "run",
-    "train",
-    "write_episodes",
-]
+__all__ = [name for names in _HOMES.values() for name in names.split()]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,17 +1,19 @@
 """The learner: it takes batches off the queue, updates the policies in a thread, and publishes them."""
 
+import asyncio
 import math
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Container
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import asynccontextmanager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
-from asyncrl.actors.channel import Channel, Stopwatch
+from asyncrl.actors.channel import Channel, Gate, Stopwatch
 from asyncrl.actors.heap import trim_heap
 from asyncrl.actors.thread import WorkerThread
 from asyncrl.algorithms.algorithm import Algorithm, Setup
@@ -29,7 +31,7 @@ from asyncrl.machine import usable_cores
 from asyncrl.policies.builtin_connectors import ToLearner
 from asyncrl.policies.mapping import policy_seed
 from asyncrl.policies.policy import Policy
-from asyncrl.policies.weights import SNAPSHOT_MARK, PolicyWeights, Weights
+from asyncrl.policies.weights import Opponent, PolicyWeights, source_of
 from asyncrl.runners.collector import EncodedRollout
 from asyncrl.seeding import Stream, derive_seed
 
@@ -123,20 +125,20 @@ class Learner:
         state: LearnerState,
         device: torch.device,
         thread: WorkerThread,
-        spare: Executor | None,
+        second_thread: Executor | None,
         emit: Callable[[Event], None],
     ) -> None:
         """Call this in `thread`. `emit` must be safe to call from it."""
         claim_thread(device, 1)
-        self.thread, self.busy = thread, Stopwatch()
+        self.thread, self.busy, self.updating = thread, Stopwatch(), asyncio.Lock()
         self.policy_lag, self.late_steps = 0.0, 0
         self.metrics: dict[str, float | None] = {}
-        self._config, self._device, self._spare, self._emit = config, device, spare, emit
+        self._config, self._device, self._second_thread, self._emit = config, device, second_thread, emit
         self._learners: dict[str, PolicyLearner] = {}
         self.state = state
         """As of the last whole batch. One that is cancelled halfway leaves no mark on it."""
-        for name, weights in state.policies.weights.items():
-            if SNAPSHOT_MARK not in name and name not in config.multi_agent.frozen:
+        for name, weights in state.policies.own.items():
+            if name not in config.multi_agent.frozen:
                 self._add_policy(name, Policy.restore(weights))
         self.state = self._next_state(list(self._learners), batches=0, env_steps=0, updates=0)
 
@@ -145,12 +147,8 @@ class Learner:
         return sum(learner.policy.parameter_count for learner in list(self._learners.values()))
 
     def encoders(self) -> dict[str, str]:
-        """In words, how each input reaches the network. With several policies, each is named."""
-        return {
-            leaf if len(self._learners) == 1 else f"{name}/{leaf}": words
-            for name, learner in list(self._learners.items())[:_POLICIES_REPORTED]
-            for leaf, words in learner.policy.encoders().items()
-        }
+        """In words, how each input reaches the network."""
+        return self._by_policy(lambda learner: learner.policy.encoders())
 
     @property
     def buffers(self) -> dict[str, EpisodesBuffer]:
@@ -158,12 +156,21 @@ class Learner:
         algorithms = {name: learner.algorithm for name, learner in list(self._learners.items())}
         return {name: a.buffer for name, a in algorithms.items() if isinstance(a, ReplayAlgorithm)}
 
-    async def next_batch(self, queue: Channel[EncodedRollout]) -> list[EncodedRollout]:
+    async def train_on_next_batch(
+        self,
+        queue: Channel[EncodedRollout],
+        gate: Gate,
+        record: Callable[[list[EncodedRollout]], Awaitable[None]],
+    ) -> None:
         batch, steps = [], 0
         while steps < self._config.algorithm.steps_in_batch:
             batch.append(await queue.receive())
             steps += batch[-1].env_steps
-        return batch
+        if self._config.record:
+            await record(batch)
+        await gate.wait()
+        async with self.updating:
+            await self.update(batch)
 
     async def update(self, batch: list[EncodedRollout]) -> None:
         """Train on a batch, and move `state` on. Raises `TrainingError` if gradients stay non-finite."""
@@ -193,24 +200,27 @@ class Learner:
                 self._learners[name].learn(chunks, self.state.env_steps, new_steps)
                 for name, chunks in experience.items()
             ]
-        self.metrics = {
-            key if len(self._learners) == 1 else f"{name}/{key}": value
-            for name, learner in list(self._learners.items())[:_POLICIES_REPORTED]
-            for key, value in learner.metrics.items()
-        }
+        self.metrics = self._by_policy(lambda learner: learner.metrics)
         changed = list(experience)
         del joined, experience
         release()
         return self._next_state(changed, batches=1, env_steps=new_steps, updates=max(updates, default=0))
 
+    def _by_policy(self, read: Callable[[PolicyLearner], dict[str, Any]]) -> dict[str, Any]:
+        """With several policies, each key begins with the name of one."""
+        return {
+            key if len(self._learners) == 1 else f"{name}/{key}": value
+            for name, learner in list(self._learners.items())[:_POLICIES_REPORTED]
+            for key, value in read(learner).items()
+        }
+
     def _decoded(self, batch: list[EncodedRollout]) -> dict[str, list[Chunks]]:
         parts = defaultdict(list)
         for name, spec, message in (item for rollout in batch for item in rollout.messages):
             if name not in self._learners:
-                self._add_policy(
-                    name, Policy(spec, self.state.policies.policy_spec, policy_seed(self._config.seed, name))
-                )
-            elif difference := replace(self._learners[name].policy.spec, width=spec.width).difference(spec):
+                seed = policy_seed(self._config.seed, name)
+                self._add_policy(name, Policy(spec, self.state.policies.policy_spec, seed))
+            elif difference := self._learners[name].policy.spec.of_one_env.difference(spec.of_one_env):
                 raise ConfigError(
                     f"the agents of the policy {name!r} must have the same spaces: {difference}"
                 )
@@ -219,9 +229,9 @@ class Learner:
 
     def _add_policy(self, name: str, policy: Policy) -> None:
         seed = derive_seed(policy_seed(self._config.seed, name), Stream.LEARNER)
-        self._learners[name] = learner = PolicyLearner(
-            Setup(self._config, policy, self._device, seed, self.state.env_steps, self._emit, self._spare)
-        )
+        env_steps = self.state.env_steps
+        setup = Setup(self._config, policy, self._device, seed, env_steps, self._emit, self._second_thread)
+        self._learners[name] = learner = PolicyLearner(setup)
         if name in self.state.algorithms:
             learner.restore(self.state.algorithms[name])
         if learner.algorithm.wants_every_core and self._device.type == "cpu":
@@ -235,12 +245,10 @@ class Learner:
             learner = self._learners[name]
             learner.algorithm.prepare_to_act(env_steps)
             weights[name], algorithms[name] = learner.policy.snapshot(), learner.state()
-        has_pool = any(SNAPSHOT_MARK in name for name in weights)
-        if settings.self_play and (not has_pool or (batches and version % settings.snapshot_batches == 0)):
-            weights = with_snapshot(
-                weights, [name for name in self._learners if name in weights], version, settings.pool_size
-            )
         policies = replace(before.policies, version=version, weights=weights)
+        is_due = batches and version % settings.snapshot_batches == 0
+        if settings.self_play and (is_due or not policies.snapshots):
+            policies = with_snapshot(policies, self._learners, settings.pool_size)
         return LearnerState(policies, algorithms, env_steps, before.updates + updates)
 
 
@@ -248,27 +256,25 @@ class Learner:
 async def open_learner(
     config: Config, state: LearnerState, device: torch.device, emit: Callable[[Event], None]
 ) -> AsyncIterator[Learner]:
-    spare = ThreadPoolExecutor(1, "asyncrl-spare", claim_thread, (device, 1))
-    with spare, WorkerThread("learner") as thread:
+    second = ThreadPoolExecutor(1, "asyncrl-second-learner", claim_thread, (device, 1))
+    with second, WorkerThread("learner") as thread:
         has_core = device.type == "cpu" and usable_cores() > 1
-        learner = await thread.run(Learner, config, state, device, thread, spare if has_core else None, emit)
+        learner = await thread.run(Learner, config, state, device, thread, second if has_core else None, emit)
         try:
             yield learner
         finally:
             learner.close()
 
 
-def with_snapshot(
-    weights: dict[str, Weights], names: list[str], version: int, pool_size: int
-) -> dict[str, Weights]:
+def with_snapshot(policies: PolicyWeights, names: Container[str], pool_size: int) -> PolicyWeights:
     """Add a snapshot of these policies. If the pool is full, the one whose neighbours are closest leaves.
 
     So the pool stays spread over the whole run, and the policy cannot forget how to beat its early selves.
     """
-    weights = weights | {f"{name}{SNAPSHOT_MARK}{version}": weights[name] for name in names}
-    versions = sorted({int(name.partition(SNAPSHOT_MARK)[2]) for name in weights if SNAPSHOT_MARK in name})
+    added = {Opponent(name, policies.version): w for name, w in policies.own.items() if name in names}
+    versions = sorted({*policies.snapshots, policies.version})
     while len(versions) > pool_size:
         _, place = min((versions[i + 1] - versions[i - 1], i) for i in range(1, len(versions) - 1))
-        leaving = f"{SNAPSHOT_MARK}{versions.pop(place)}"
-        weights = {name: kept for name, kept in weights.items() if not name.endswith(leaving)}
-    return weights
+        del versions[place]
+    weights = {key: w for key, w in (policies.weights | added).items() if source_of(key) in (None, *versions)}
+    return replace(policies, weights=weights)

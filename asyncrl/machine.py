@@ -13,6 +13,7 @@ import psutil
 from asyncrl.errors import AsyncRLError
 
 _CGROUP_CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
+# The limit, the use, and the cache that can be dropped: in cgroup v2, and in v1.
 _CGROUP_FILES = {
     "": ("memory.max", "memory.current", "inactive_file"),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),

@@ -14,7 +14,7 @@ class _LossyFile(io.FileIO):
             return len(data)
 
 
-def forgive_lost_output() -> None:
+def ignore_lost_output() -> None:
     """For the processes that are ours. From now on, what cannot be printed is dropped."""
     # Fill any closed standard descriptor, or the next file to be opened would take its place.
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:

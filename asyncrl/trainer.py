@@ -15,9 +15,9 @@ from asyncrl.actors.supervisor import unwrapped_errors
 from asyncrl.actors.thread import run_in_thread
 from asyncrl.config import Config
 from asyncrl.envs.calls import call_method
+from asyncrl.envs.hosts.launcher import open_launcher
 from asyncrl.errors import AsyncRLError, ConfigError
 from asyncrl.events import EvaluationResult, Event, StopReason, Summary
-from asyncrl.runs.launchers import open_launcher
 from asyncrl.runs.lifecycle import Lifecycle
 
 if TYPE_CHECKING:  # these import torch, which is done off the loop
@@ -34,7 +34,7 @@ class Trainer:
 
     def __init__(self, config: Config, lifecycle: Lifecycle, training: "Training") -> None:
         self._config = config
-        self._life = lifecycle
+        self._lifecycle = lifecycle
         self._training = training
         self._error_seen = False
 
@@ -51,7 +51,7 @@ class Trainer:
 
         There may be any number of subscribers. One that falls behind slows nothing, and gets a `Missed`.
         """
-        async for batch in self._life.bus.batches():
+        async for batch in self._lifecycle.bus.batches():
             for event in batch:
                 yield event
 
@@ -97,12 +97,12 @@ class Trainer:
 
     async def wait(self) -> Summary:
         """Wait for the end of the run, and return its summary or raise its error."""
-        await self._life.over.wait()
-        if self._life.error is not None:
+        await self._lifecycle.over.wait()
+        if self._lifecycle.error is not None:
             self._error_seen = True
-            raise self._life.error
-        assert self._life.summary is not None
-        return self._life.summary
+            raise self._lifecycle.error
+        assert self._lifecycle.summary is not None
+        return self._lifecycle.summary
 
     async def _while_running(self, work: Callable[[], Awaitable[T]]) -> T | None:
         """The result of `work`, or None if the run is over first."""
@@ -115,7 +115,7 @@ class Trainer:
                     group.cancel_scope.cancel()
 
                 group.start_soon(attempt)
-                await self._life.over.wait()
+                await self._lifecycle.over.wait()
                 group.cancel_scope.cancel()
         return results[0] if results else None
 

@@ -73,7 +73,7 @@ async def leaks(run_dir, rounds=8, batches=20):
             while trainer.policy.version < version + batches:
                 await asyncio.sleep(0.1)
             await trainer.pause()
-            trainer._life.bus._history.clear()  # it is bounded, but takes many minutes to settle
+            trainer._lifecycle.bus._history.clear()  # it is bounded, but takes many minutes to settle
             if round_:  # the first is a warm-up
                 finder.mark()
             await trainer.resume()

@@ -72,10 +72,8 @@ class ActorCritic(Algorithm):
 
     def _minibatch_size(self, batch: Batch) -> int:
         """It is unset where many agents may act at once."""
-        size: int = self.settings.minibatch_size or max(
-            _LEAST_MINIBATCH, math.ceil(len(batch.rows) / _MOST_MINIBATCHES)
-        )
-        return size
+        for_many_agents = max(_LEAST_MINIBATCH, math.ceil(len(batch.rows) / _MOST_MINIBATCHES))
+        return self.settings.minibatch_size or for_many_agents
 
     def _shuffled(self, batch: Batch, steps: Tensors, random: torch.Generator) -> Iterator[Tensors]:
         """For a recurrent policy, sequences of consecutive steps stay together."""

@@ -35,7 +35,7 @@ class Setup(Struct, frozen=True):
     env_steps: int
     """Above 0 after a resume. Mix it into a seed whose stream should not repeat."""
     emit: Callable[[Event], None]
-    spare: futures.Executor | None = None
+    second_thread: futures.Executor | None = None
     """A second thread, where the learner is on a CPU that has a core for it."""
 
 
@@ -62,9 +62,8 @@ class Algorithm:
         self.is_built_in = type(self).__module__.startswith("asyncrl.") and policy.is_built_in
         compiles = self.is_built_in if settings.compile == "auto" else settings.compile
         self.executor = Executor(setup.device, setup.emit, compiles=compiles)
-        self.reward_scale = RewardScale(
-            has_unit=self.normalizes_rewards and policy.policy_spec.measures_scales
-        )
+        has_unit = self.normalizes_rewards and policy.policy_spec.measures_scales
+        self.reward_scale = RewardScale(has_unit=has_unit)
         self._schedules: list[tuple[Schedule, Tensor]] = []
         self.learning_rate = self.scheduled(setup.config.learning_rate_schedule)
         self.registry = Registry(policy.network, setup.device)
@@ -110,9 +109,7 @@ class Algorithm:
 
     def scheduled(self, schedule: Schedule) -> Tensor:
         """A scalar that is set for each batch. It is a tensor so that a compiled step sees it change."""
-        value = torch.tensor(
-            value_at(schedule, self.setup.env_steps), dtype=torch.float32, device=self.device
-        )
+        value = torch.tensor(value_at(schedule, self.setup.env_steps)).to(self.device, torch.float32)
         self._schedules.append((schedule, value))
         return value
 
@@ -138,13 +135,10 @@ class Algorithm:
     def _learn(self, chunks: Chunks, env_steps: int, new_steps: int) -> tuple[int, Tensors]:
         statistics = self.policy.statistics()  # from before this batch, unless it is the first
         self._report(self.policy.learn(chunks))
-        batch = Batch.from_chunks(
-            replace(chunks, rewards=self.reward_scale.apply(chunks.rewards)), self.device
-        )
-        batch = batch.normalized(
-            statistics or self.policy.statistics(), may_defer=self.normalizes_minibatches
-        )
-        return 1, self.update(batch, env_steps)
+        chunks = replace(chunks, rewards=self.reward_scale.apply(chunks.rewards))
+        batch = Batch.from_chunks(chunks, self.device)
+        statistics = statistics or self.policy.statistics()
+        return 1, self.update(batch.normalized(statistics, may_defer=self.normalizes_minibatches), env_steps)
 
     def _measure_rewards(self, chunks: Chunks, env_steps: int) -> None:
         scale = self.reward_scale

@@ -56,9 +56,7 @@ class Batch(Struct):
 
     def normalized(self, statistics: Statistics, *, may_defer: bool) -> Self:
         device = self.rows.device
-        statistics = {
-            name: (factor.to(device), offset.to(device)) for name, (factor, offset) in statistics.items()
-        }
+        statistics = {name: (a.to(device), b.to(device)) for name, (a, b) in statistics.items()}
         if may_defer and sum(self.inputs[name].numel() for name in statistics) > _NUMBERS_AT_ONCE:
             return replace(self, pending=statistics)
         return replace(self, inputs=normalize_batch(self.inputs, statistics))

@@ -12,9 +12,9 @@ from asyncrl.algorithms.batch import rows_at_once, split
 from asyncrl.algorithms.losses import double_q_targets, squared_error
 from asyncrl.algorithms.registry import Target
 from asyncrl.algorithms.replay import ReplayAlgorithm, following
+from asyncrl.compute.layers import Mlp
 from asyncrl.compute.tensors import Tensors
 from asyncrl.episodes.chunks import MASKS
-from asyncrl.policies.layers import Mlp
 
 
 class DQN(ReplayAlgorithm):

@@ -105,10 +105,9 @@ class ReplayAlgorithm(Algorithm):
         errors: list[Tensor] = []
         rows = _STEPS_PER_BLOCK * settings.batch_size
         for start in range(0, steps * settings.batch_size, rows):
+            block = {name: column[start : start + rows] for name, column in on_device.items()}
             with torch.no_grad(), self.eval_mode():
-                prepared = self.prepare(
-                    {name: column[start : start + rows] for name, column in on_device.items()}
-                )
+                prepared = self.prepare(block)
             results = [self.gradient_step(minibatch) for minibatch in split(prepared, settings.batch_size)]
             if "errors" in results[0]:
                 errors.append(torch.cat([result.pop("errors") for result in results]))

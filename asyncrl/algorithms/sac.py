@@ -14,9 +14,9 @@ from asyncrl.algorithms.losses import soft_values, squared_error, temperature_lo
 from asyncrl.algorithms.registry import Target
 from asyncrl.algorithms.replay import ReplayAlgorithm, following
 from asyncrl.compute.executor import Loss
+from asyncrl.compute.layers import Mlp, initialize
 from asyncrl.compute.optimizer import Optimizer
 from asyncrl.compute.tensors import Tensors
-from asyncrl.policies.layers import Mlp, initialize
 from asyncrl.policies.policy import Policy
 
 _PRODUCTS_WORTH_A_THREAD = 10_000_000
@@ -54,7 +54,7 @@ class SAC(ReplayAlgorithm):
         self.temperature_optimizer = self.new_optimizer([self.log_temperature], max_grad_norm=math.inf)
         is_arithmetic = settings.batch_size * self.policy.parameter_count >= _PRODUCTS_WORTH_A_THREAD
         if is_arithmetic and self.is_built_in and not self.wants_every_core:
-            self.executor.second_thread = setup.spare
+            self.executor.second_thread = setup.second_thread
 
     def prepare(self, block: Tensors) -> Tensors:
         actions = torch.cat([block[leaf.name] for leaf in self.policy.spec.action.leaves], 1)

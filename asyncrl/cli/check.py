@@ -12,9 +12,9 @@ from asyncrl.config.serialization import name_of
 from asyncrl.config.unused import unused_settings
 from asyncrl.envs.check.leaks import LeakReport, find_leaks
 from asyncrl.envs.check.preflight import EnvReport, check_env
+from asyncrl.envs.hosts.launcher import open_launcher
 from asyncrl.errors import ConfigError
 from asyncrl.machine import usable_cores
-from asyncrl.runs.launchers import open_launcher
 from asyncrl_tui.formatting import printable
 
 _STEP_TIMEOUT_S = 15

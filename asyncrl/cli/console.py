@@ -123,11 +123,8 @@ class ConsoleView:
     def _show_progress(self, event: Progress) -> None:
         text = f"{event.env_steps:,} steps  {event.steps_per_s:,.0f}/s"
         text += f"  return {_number(event.episode_return)}"
-        by_policy = [
-            (key.removeprefix("return/"), mean)
-            for key, mean in event.metrics.items()
-            if key.startswith("return/")
-        ]
+        returns = {key: mean for key, mean in event.metrics.items() if key.startswith("return/")}
+        by_policy = [(key.removeprefix("return/"), mean) for key, mean in returns.items()]
         if 0 < len(by_policy) <= _POLICIES_SHOWN:
             text += f" ({', '.join(f'{name} {_number(mean)}' for name, mean in by_policy)})"
         if self._eval_return is not None:
@@ -135,10 +132,8 @@ class ConsoleView:
         if event.env_faults:
             text += f" ({event.fault_rate:.1%} of episodes lost, {event.env_restarts:,} restarts)"
         if not self._bar.disable:
-            rules = (
-                (event.env_steps, self._stop.env_steps),
-                (event.seconds - self._earlier_s, self._stop.seconds),
-            )
+            seconds = event.seconds - self._earlier_s
+            rules = (event.env_steps, self._stop.env_steps), (seconds, self._stop.seconds)
             shares = [done / limit for done, limit in rules if limit]
             total = 1.0 if shares else None
             self._bar.update(

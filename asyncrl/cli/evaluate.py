@@ -17,6 +17,7 @@ from asyncrl.config import PPO, Config, load_config
 from asyncrl.config.section import merge
 from asyncrl.config.serialization import is_description, plain
 from asyncrl.envs.calls import render
+from asyncrl.envs.hosts.launcher import open_launcher
 from asyncrl.envs.pool import EnvPool
 from asyncrl.errors import ConfigError
 from asyncrl.evaluation.round import EvaluationObservers, OnTick
@@ -24,7 +25,6 @@ from asyncrl.events import EvaluationResult
 from asyncrl.runs.checkpoints.files import find_checkpoint
 from asyncrl.runs.checkpoints.saving import policies_from
 from asyncrl.runs.folder import config_path
-from asyncrl.runs.launchers import open_launcher
 from asyncrl.runs.standalone import evaluate_once
 from asyncrl.runs.writers import Recordings
 
@@ -60,12 +60,8 @@ def _config(options: argparse.Namespace, overrides: dict[str, Any]) -> Config:
             warn("gymnasium's own envs need pygame to draw: pip install pygame-ce")
         render_mode = "human" if options.render else "rgb_array"
         # Watching takes as long as the episodes do.
-        evaluation = {
-            "num_envs": 1,
-            "duration": 1,
-            "timeout_s": 3600,
-            "env_config": {"render_mode": render_mode},
-        }
+        env_config = {"render_mode": render_mode}
+        evaluation = {"num_envs": 1, "duration": 1, "timeout_s": 3600, "env_config": env_config}
     if options.episodes is not None:
         evaluation |= {"duration": options.episodes, "duration_unit": "episodes"}
     folder = options.run_dir.parent.parent if options.run_dir.is_file() else options.run_dir
@@ -105,7 +101,7 @@ def _open_video(path: Path | None) -> Iterator[OnTick | None]:
     writers: list[Any] = []
 
     async def add_frame(pool: EnvPool) -> None:
-        for frame, fps in await pool.ask(render):
+        for frame, fps in await pool.call_envs(render):
             if not isinstance(frame, np.ndarray):
                 raise ConfigError("--video needs an env whose render() returns an image")
             if not writers:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from asyncrl.cli.flags import config_from, document_settings, overrides_from
 from asyncrl.errors import AsyncRLError, ConfigError
 from asyncrl.machine import explained_file_limit
-from asyncrl.streams import forgive_lost_output
+from asyncrl.streams import ignore_lost_output
 
 _FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 _SETTINGS = "[ENV] [--config FILE] [--SETTING VALUE ...]"
@@ -22,7 +22,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main() -> NoReturn:
-    forgive_lost_output()
+    ignore_lost_output()
     try:
         with explained_file_limit():
             status = _dispatch(sys.argv[1:])
@@ -92,19 +92,12 @@ def _parser() -> argparse.ArgumentParser:
     train = add("train", "Train a policy, or continue a run.", _SETTINGS, "Flags override the config file.")
     train.add_argument("--config", metavar="FILE", help="A TOML file of settings.")
     document_settings(_add_options("train", train))
-    check = add(
-        "check",
-        "Try an env for a few seconds, and suggest settings.",
-        _SETTINGS,
-        "It takes the settings of train.",
-    )
+    purpose = "Try an env for a few seconds, and suggest settings."
+    check = add("check", purpose, _SETTINGS, "It takes the settings of train.")
     _add_options("check", check)
 
-    evaluate = add(
-        "eval",
-        "Evaluate a run's policy.",
-        more="Settings of train, such as --evaluation.timeout-s, work too.",
-    )
+    more = "Settings of train, such as --evaluation.timeout-s, work too."
+    evaluate = add("eval", "Evaluate a run's policy.", more=more)
     export = add("export", "Write a run's policy as a file that needs no asyncrl.")
     for command in (evaluate, export):
         command.add_argument(

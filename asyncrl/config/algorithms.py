@@ -244,10 +244,4 @@ class BC(ReplaySettings, frozen=True, kw_only=True):
             raise ConfigError("algorithm.recording is required for bc: make one with `asyncrl eval --record`")
 
 
-ALGORITHMS: dict[str, type[AlgorithmSettings]] = {
-    "ppo": PPO,
-    "impala": IMPALA,
-    "dqn": DQN,
-    "sac": SAC,
-    "bc": BC,
-}
+ALGORITHMS: dict[str, type[AlgorithmSettings]] = {s.__name__.lower(): s for s in (PPO, IMPALA, DQN, SAC, BC)}

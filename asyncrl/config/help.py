@@ -1,15 +1,17 @@
 """Every setting with its default and meaning, for `--help` and the config reference."""
 
+import ast
+import inspect
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import pairwise
 
 import msgspec
 
 from asyncrl.config.algorithms import ALGORITHMS, AlgorithmSettings
 from asyncrl.config.schema import Config
 from asyncrl.config.section import Section, is_section, settings
-from asyncrl.config.values import EnvName
-from asyncrl.config.wording import allowed_values, field_docs
+from asyncrl.config.values import EnvName, allowed_values
 
 SECTIONS: list[type[Section]] = [field.type for field in settings(Config) if is_section(field.type)]
 
@@ -28,7 +30,7 @@ def reference() -> Iterator[tuple[type[Section], list[Described]]]:
 
 
 def _described(section: type[Section]) -> list[Described]:
-    docs = field_docs(section)
+    docs = _field_docs(section)
     return [
         Described(
             field.name,
@@ -66,3 +68,16 @@ def _default(section: type[Section], field: msgspec.structs.FieldInfo) -> str:
         "" if v in (None, msgspec.NODEFAULT, ()) else msgspec.json.encode(v).decode() for v in usual
     )
     return plain if plain == images else f"{plain} ({images} with images)"
+
+
+def _field_docs(section: type) -> dict[str, str]:
+    """The docstring under each field of a Struct, on one line."""
+    docs = {}
+    for table in (base for base in reversed(section.__mro__) if base.__module__.startswith("asyncrl.")):
+        definition = ast.parse(inspect.getsource(table)).body[0]
+        assert isinstance(definition, ast.ClassDef)
+        for pair in pairwise(definition.body):
+            match pair:
+                case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                    docs[name] = " ".join(text.split())
+    return docs

@@ -10,8 +10,7 @@ import msgspec
 from msgspec.structs import FieldInfo, force_setattr
 
 from asyncrl.config.foreign_names import FOREIGN_NAMES
-from asyncrl.config.values import EnvName, Part, Parts
-from asyncrl.config.wording import allowed_values
+from asyncrl.config.values import EnvName, Part, Parts, allowed_values
 from asyncrl.errors import ConfigError
 
 _DEEPEST = 64
@@ -38,9 +37,8 @@ class Section(msgspec.Struct, metaclass=_ChecksKeys, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         for field in settings(type(self)):
-            force_setattr(
-                self, field.name, _convert(self.path_of(field.name), getattr(self, field.name), field.type)
-            )
+            value = _convert(self.path_of(field.name), getattr(self, field.name), field.type)
+            force_setattr(self, field.name, value)
         self.check()
 
     def check(self) -> None:
@@ -70,9 +68,8 @@ def check_depth(what: str, value: Any) -> None:
     level = [value]
     for _ in range(_DEEPEST):
         nests = {id(item): item for item in level if isinstance(item, dict | list | tuple)}.values()
-        if not (
-            level := [part for nest in nests for part in (nest.values() if isinstance(nest, dict) else nest)]
-        ):
+        level = [part for nest in nests for part in (nest.values() if isinstance(nest, dict) else nest)]
+        if not level:
             return
     raise too_deep(what)
 
@@ -103,9 +100,8 @@ def _convert(path: str, value: Any, kind: Any) -> Any:
     if kind is Part:
         return value if value is None else _check_part(path, value)
     if kind is Parts:
-        return tuple(
-            _check_part(path, part) for part in (value if isinstance(value, list | tuple) else [value])
-        )
+        parts = value if isinstance(value, list | tuple) else [value]
+        return tuple(_check_part(path, part) for part in parts)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     elif hasattr(value, "tolist"):  # NumPy scalars and arrays
@@ -173,6 +169,5 @@ def _unknown_key(section: type[Section], key: str) -> str:
 
 def _pick(ours: list[str], section: type[Section]) -> str:
     """Where a foreign name has several meanings, the one that this algorithm has."""
-    return next(
-        (path for path in reversed(ours) if path.split(".")[-1] in section.__struct_fields__), ours[0]
-    )
+    known = [path for path in ours if path.split(".")[-1] in section.__struct_fields__]
+    return known[-1] if known else ours[0]

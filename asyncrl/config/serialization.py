@@ -21,16 +21,8 @@ from asyncrl.events import FORMAT_VERSION
 
 _NONE = "<None>"  # TOML has no null
 _OBJECT = "<object "
-NAMING = {
-    "env",
-    "name",
-    "callbacks",
-    "encoder",
-    "network",
-    "runner_class",
-    "policy_mapping",
-    *Connectors.__struct_fields__,
-}
+NAMING = {"env", "name", "callbacks", "encoder", "network", "runner_class", "policy_mapping"}
+NAMING.update(Connectors.__struct_fields__)
 RECORD_HEADER = "# asyncrl run folder, format"
 RECORD_NAMES = "config.toml", "resolved.toml"
 _THIS_FOLDER = "<this folder>"
@@ -49,11 +41,8 @@ def name_of(value: object) -> str:
         return value
     if hasattr(value, "__qualname__"):
         return f"{value.__module__}:{value.__qualname__}"
-    return (
-        f"<{type(value).__qualname__}>"
-        if not isinstance(value, partial)
-        else f"<partial {name_of(value.func)}>"
-    )
+    kind = f"partial {name_of(value.func)}" if isinstance(value, partial) else type(value).__qualname__
+    return f"<{kind}>"
 
 
 def short_name(value: Any) -> Any:
@@ -84,9 +73,8 @@ def recorded(value: object) -> Any:
         location = sys.modules[location].__file__ or location
     if location.endswith(".py"):
         return f"{Path(location).expanduser().absolute()}:{item}"
-    importable = isinstance(value, str) or not (
-        "<" in name or location == "__main__" or inspect.ismethod(value)
-    )
+    is_unnamed = "<" in name or location == "__main__" or inspect.ismethod(value)
+    importable = isinstance(value, str) or not is_unnamed
     return name if importable else f"{_OBJECT}{name}>"
 
 

@@ -11,8 +11,8 @@ import msgspec
 import numpy as np
 
 from asyncrl.envs.shared_memory import StepBuffers
-from asyncrl.envs.spaces import MASK_KEY, ChoiceLeaf, EnvSpec
-from asyncrl.envs.validation import BadData, ValueCheck, find_mask, flat_mask, leaf_value
+from asyncrl.envs.spaces import MASK_KEY, EnvSpec
+from asyncrl.envs.validation import BadData, find_mask, flat_mask, leaf_value
 from asyncrl.episodes.chunks import Array, Columns
 
 AGENT_ACTIONS = "agent_actions"
@@ -22,7 +22,7 @@ AGENT_ACTIONS = "agent_actions"
 class AgentStep(msgspec.Struct, array_like=True, gc=False):
     """One new observation of one agent."""
 
-    life: int
+    agent_number: int
     """Numbers the agents as they join this episode. One that leaves and returns gets a new number."""
     agent: str
     codec_key: int
@@ -34,7 +34,7 @@ class AgentStep(msgspec.Struct, array_like=True, gc=False):
 
 
 class AgentAction(msgspec.Struct, array_like=True, gc=False):
-    life: int
+    agent_number: int
     agent: str
     codec_key: int
     action: bytes
@@ -44,7 +44,7 @@ class AgentCodec:
     """One pair of spaces, and how an observation and an action of them lie in bytes."""
 
     def __init__(self, spec: EnvSpec) -> None:
-        self.spec, self.check = spec, ValueCheck(spec)
+        self.spec = spec
         self._no_mask = b"\1" * spec.mask_size
         self.encoded = msgspec.msgpack.encode(spec)
         self.key = int.from_bytes(hashlib.blake2b(self.encoded, digest_size=7).digest())
@@ -52,12 +52,10 @@ class AgentCodec:
         self.observation = np.dtype([*fields, (MASK_KEY, "?", (spec.mask_size,))])
         self._action = np.dtype([(leaf.name, leaf.dtype, leaf.shape) for leaf in spec.action.leaves])
         first = spec.action.leaves[0]
-        self._is_discrete = not first.path and not first.shape and isinstance(first, ChoiceLeaf)
+        self._is_discrete = first.is_one_discrete and not first.path
         self._unpacked: dict[bytes, Any] = {}
         """Unpacked actions that cannot be changed, and so can be given again."""
-        self._arrays = {
-            leaf.name for leaf in spec.action.leaves if leaf.shape or not isinstance(leaf, ChoiceLeaf)
-        }
+        self._arrays = {leaf.name for leaf in spec.action.leaves if not leaf.is_one_discrete}
 
     def pack_actions(self, actions: Columns) -> list[bytes]:
         rows = np.empty(len(next(iter(actions.values()))), self._action)

@@ -12,8 +12,13 @@ from numbers import Real
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec as Registration
-from gymnasium.envs.registration import find_highest_version, get_env_id, load_env_creator, parse_env_id
+from gymnasium.envs.registration import (
+    EnvSpec as Registration,
+    find_highest_version,
+    get_env_id,
+    load_env_creator,
+    parse_env_id,
+)
 
 from asyncrl.config.imports import folder_after_import, load_module, signature_of, suggest
 from asyncrl.config.serialization import name_of

@@ -14,7 +14,7 @@ from asyncrl.seeding import Stream, derive_seed
 class EnvIdentities:
     def __init__(self, identities: Sequence[Identity], seed: int, earlier_shares: Sequence[int] = ()) -> None:
         """`earlier_shares` are the numbers of sub-envs of the runners before this one."""
-        self.identities = list(identities)
+        self.members = list(identities)
         self._seed, self._earlier_shares = seed, earlier_shares
         self.setup: dict[str, EnvCall] = {}
         """What is done to each new instance, such as setting a curriculum's level."""
@@ -47,36 +47,35 @@ class EnvIdentities:
 
     @classmethod
     def join(cls, shares: Sequence["EnvIdentities"]) -> "EnvIdentities":
-        return cls([identity for share in shares for identity in share.identities], shares[0]._seed)
+        return cls([identity for share in shares for identity in share.members], shares[0]._seed)
 
     def __len__(self) -> int:
-        return len(self.identities)
+        return len(self.members)
 
     def __getitem__(self, index: int) -> Identity:
         """The identity of the current instance at `index`, with a seed of its own."""
-        return replace(self.identities[index], seed=self.seed_for(Stream.ENV, index))
+        return replace(self.members[index], seed=self.seed_for(Stream.ENV, index))
 
-    def slots(self, width: int) -> range:
+    def slots(self, slot_map: SlotMap) -> range:
         """The run's numbers for this runner's slots. As many VectorEnvs are built as fit, or else one."""
-        slot_map = SlotMap(width)
         first = sum(map(slot_map.count_reserved, self._earlier_shares))
         return range(first, first + slot_map.count_slots(slot_map.count_instances(len(self))))
 
     def seed_for(self, stream: Stream, index: int = 0) -> int:
         """A seed that differs between sub-envs, and changes with every restart."""
-        identity = self.identities[index]
+        identity = self.members[index]
         return derive_seed(self._seed, stream, identity.env_index, identity.restarts)
 
     def renew(self, index: int) -> None:
         """Count a restart at `index`, which gives the next instance a new seed."""
-        self.identities[index] = replace(self.identities[index], restarts=self.identities[index].restarts + 1)
+        self.members[index] = replace(self.members[index], restarts=self.members[index].restarts + 1)
 
     def catch_up(self, restarts: Sequence[int]) -> None:
         """Adopt the restart counts of a copy of this that a remote runner has."""
-        self.identities = [replace(i, restarts=n) for i, n in zip(self.identities, restarts, strict=True)]
+        self.members = [replace(i, restarts=n) for i, n in zip(self.members, restarts, strict=True)]
 
     def renew_all(self, *, after_failure: bool = True) -> None:
         """Count a restart of every sub-env, for a runner that starts again."""
-        self.identities = [
-            replace(i, restarts=i.restarts + 1, recreated_worker=after_failure) for i in self.identities
+        self.members = [
+            replace(i, restarts=i.restarts + 1, recreated_worker=after_failure) for i in self.members
         ]

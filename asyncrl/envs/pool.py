@@ -18,10 +18,9 @@ from asyncrl.envs.hosts.host import Host
 from asyncrl.envs.hosts.launcher import Launcher
 from asyncrl.envs.hosts.messages import Done, Failed, Tick
 from asyncrl.envs.identities import EnvIdentities
-from asyncrl.envs.results import Results, read_agents, read_results
+from asyncrl.envs.results import Results, ValueCheck, read_agents, read_results
 from asyncrl.envs.shared_memory import NO_SEED, RESET, STARTED, STEP, TERMINATED
 from asyncrl.envs.supervisor import EnvSupervisor
-from asyncrl.envs.validation import ValueCheck
 from asyncrl.episodes.chunks import Array, Columns
 from asyncrl.events import Event, FaultPhase, RunWarning
 from asyncrl.live import SlotStatus
@@ -45,7 +44,7 @@ class EnvPool:
         self.spec = supervisor.spec
         self.traits = supervisor.traits
         self.wake = supervisor.wake
-        self.first_slot = identities.slots(self.spec.width).start
+        self.first_slot = identities.slots(self.spec.slot_map).start
         self.size = supervisor.slot_map.count_slots(len(supervisor.envs))
         self.in_evaluation = identities[0].in_evaluation
         self.timed = False
@@ -76,7 +75,7 @@ class EnvPool:
         return self._supervisor.error is not None
 
     @property
-    def gathering(self) -> bool:
+    def starting(self) -> bool:
         """Whether most envs are still being built, and should be given a moment."""
         return bool(self._supervisor.assignment.awaited)
 
@@ -107,20 +106,20 @@ class EnvPool:
         """The numbers in the last `info` of the episode that has just ended in `slot`."""
         return self._supervisor.final_infos.pop(slot, {})
 
-    async def ask(self, function: EnvCall) -> list[Any]:
+    async def call_envs(self, function: EnvCall) -> list[Any]:
         """The results of running `function` on each live instance. Raises `EnvError` if it raises."""
-        return await self._supervisor.ask(function)
+        return await self._supervisor.call_envs(function)
 
-    def note_replays(self, slots: Array, replays: int) -> None:
+    def note_retries(self, slots: Array, retries: int) -> None:
         """Before a reset with a seed: how often that episode has been tried, for the global generators."""
-        self._buffers.replays[slots] = replays
+        self._buffers.retries[slots] = retries
 
     def reset(self, slots: Array, seeds: Array | int = NO_SEED) -> None:
         self._queued[slots], self._buffers.seeds[slots] = RESET, seeds
         self._history.note_reset(slots)
         if self._recycle_after:
             self._resets[slots] += 1
-            due = (self._resets > self._recycle_after).reshape(-1, self._slot_map.width).all(1)
+            due = self._slot_map.by_instance(self._resets > self._recycle_after).all(1)
             for index in np.flatnonzero(due).tolist():
                 self._supervisor.recycle(index)
         for env in list(self._supervisor.assignment.leaving):
@@ -203,7 +202,7 @@ class EnvPool:
             phase: FaultPhase = "reset" if results.outcomes[row] == STARTED else "step"
             failure = Failed(index, "bad_data", phase, problems[row])
             self._supervisor.fail(failure, slot=results.slots.item(row))
-        return self._without_bad_data(results.take(np.delete(np.arange(len(live)), list(problems))))
+        return self._without_bad_data(results.select(np.delete(np.arange(len(live)), list(problems))))
 
 
 @asynccontextmanager
@@ -288,7 +287,7 @@ class _SlotStatusReader:
         return replace(row, env_index=self._first_slot + slot, steps=steps, episode_steps=episode_steps)
 
     def _row(self, env: EnvState) -> SlotStatus:
-        identity = self._identities.identities[env.index]
+        identity = self._identities.members[env.index]
         return SlotStatus(
             env_index=identity.env_index,
             worker_index=identity.worker_index,

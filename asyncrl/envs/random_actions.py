@@ -5,7 +5,7 @@ import numpy as np
 from asyncrl.envs.agent_steps import AGENT_ACTIONS, AgentAction
 from asyncrl.envs.results import Results
 from asyncrl.envs.shared_memory import TERMINATED
-from asyncrl.envs.spaces import BoxLeaf, ChoiceLeaf, EnvSpec
+from asyncrl.envs.spaces import BoxLeaf, DiscreteLeaf, EnvSpec
 from asyncrl.episodes.chunks import Array, Columns
 
 
@@ -16,17 +16,17 @@ def random_actions(spec: EnvSpec, latest: Results, random: np.random.Generator) 
     column = np.empty(1, object)
     column[0] = []
     for agents in latest.agents:
-        actions = agents.kind.pack_actions(_within_masks(agents.kind.spec, agents.rows.masks, random))
-        for step, action in zip(agents.turns, actions, strict=True):
+        actions = agents.codec.pack_actions(_within_masks(agents.codec.spec, agents.rows.masks, random))
+        for step, action in zip(agents.steps, actions, strict=True):
             if step.outcome < TERMINATED:
-                column[0].append(AgentAction(step.life, step.agent, step.codec_key, action))
+                column[0].append(AgentAction(step.agent_number, step.agent, step.codec_key, action))
     return {AGENT_ACTIONS: column}
 
 
 def _within_masks(spec: EnvSpec, masks: Array, random: np.random.Generator) -> Columns:
-    actions, scores = {}, iter(np.split(masks + random.random(masks.shape), spec.choice_starts[1:], axis=1))
+    actions, scores = {}, iter(np.split(masks + random.random(masks.shape), spec.mask_starts[1:], axis=1))
     for leaf in spec.action.leaves:
-        if isinstance(leaf, ChoiceLeaf):
+        if isinstance(leaf, DiscreteLeaf):
             values = np.stack([next(scores).argmax(1) + start for start in leaf.starts], 1)
         else:
             assert isinstance(leaf, BoxLeaf)

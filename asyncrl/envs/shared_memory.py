@@ -12,7 +12,6 @@ from typing import Any, get_args
 
 import numpy as np
 
-from asyncrl.envs.slots import SlotMap
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.episodes.chunks import Array
 from asyncrl.events import FaultPhase
@@ -40,8 +39,8 @@ class StepBuffers:
         fixed += [((), "u1"), ((), "i8"), ((0 if spec.agents is None else _AGENT_BUFFER_BYTES,), "u1")]
         arrays = _map(descriptor, rows, [*fixed, *((leaf.shape, leaf.dtype) for leaf in leaves)])
         self.commands, self.outcomes, self.seeds, self.rewards, self.masks = arrays[:5]
-        self.replays, self.agent_data_sizes, self.agent_data = arrays[5 : len(fixed)]
-        """`replays` counts the earlier attempts at an episode with the same seed."""
+        self.retries, self.agent_data_sizes, self.agent_data = arrays[5 : len(fixed)]
+        """`retries` counts the earlier attempts at an episode with the same seed."""
         by_name = {leaf.name: array for leaf, array in zip(leaves, arrays[len(fixed) :], strict=True)}
         self.observations = {leaf.name: by_name[leaf.name] for leaf in spec.observation.leaves}
         self.actions = {leaf.name: by_name[leaf.name] for leaf in spec.action.leaves}
@@ -66,7 +65,7 @@ class SharedMemory:
     def buffers(self, spec: EnvSpec) -> StepBuffers:
         """Mapped on first use: their shapes are known only once an env has been built."""
         if self._buffers is None:
-            rows = SlotMap(spec.width).count_reserved(self.num_envs)
+            rows = spec.slot_map.count_reserved(self.num_envs)
             self._buffers = StepBuffers(self.descriptors[1], spec, rows)
         return self._buffers
 

@@ -18,6 +18,10 @@ class SlotMap:
     def instance_of(self, slots: Slots) -> Slots:
         return slots // self.width
 
+    def by_instance(self, of_slots: Array) -> Array:
+        """Values for all the slots, in a row for each instance."""
+        return of_slots.reshape(-1, self.width)
+
     def count_slots(self, instances: int) -> int:
         return instances * self.width
 

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
-from asyncrl.episodes.schema import nest
+from asyncrl.envs.slots import SlotMap
+from asyncrl.episodes.schema import Keys, flatten, nest
 from asyncrl.errors import ConfigError
 
 MASK_KEY, MASKS_KEY = "action_mask", "action_masks"
@@ -24,7 +25,7 @@ _BRIGHTEST_PIXEL = 255
 class _Leaf(Struct, frozen=True, tag=True):
     name: str
     """As one would write it, such as `observation['arm'][0]`."""
-    path: tuple[str | int, ...]
+    path: Keys
     shape: tuple[int, ...]
     dtype: str
 
@@ -39,6 +40,11 @@ class _Leaf(Struct, frozen=True, tag=True):
     @property
     def is_mask(self) -> bool:
         return self.path[:1] == (MASK_KEY,)
+
+    @property
+    def is_one_discrete(self) -> bool:
+        """Whether it is a `Discrete`, whose values are scalars and not arrays."""
+        return isinstance(self, DiscreteLeaf) and not self.shape
 
     def __str__(self) -> str:
         limits = "".join(f", {key} {value!r:.60}" for key, value in list(asdict(self).items())[4:] if value)
@@ -72,14 +78,14 @@ class ImageLeaf(_Leaf, frozen=True):
         return has_pixels or min(self.sides) >= _SMALLEST_CAMERA_SIDE
 
 
-class ChoiceLeaf(_Leaf, frozen=True):
+class DiscreteLeaf(_Leaf, frozen=True, tag="ChoiceLeaf"):  # the tag is stored
     """Discrete, MultiDiscrete or MultiBinary: each element is one of `size` values, counted from `start`."""
 
     sizes: tuple[int, ...]
     starts: tuple[int, ...]
 
 
-Leaf = BoxLeaf | ImageLeaf | ChoiceLeaf
+Leaf = BoxLeaf | ImageLeaf | DiscreteLeaf
 
 
 class Space(Struct, frozen=True):
@@ -88,8 +94,8 @@ class Space(Struct, frozen=True):
     """The space's shape in dicts and lists, with leaf names at the tips."""
 
     @property
-    def choices(self) -> list[ChoiceLeaf]:
-        return [leaf for leaf in self.leaves if isinstance(leaf, ChoiceLeaf)]
+    def discrete_leaves(self) -> list[DiscreteLeaf]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, DiscreteLeaf)]
 
     @property
     def has_images(self) -> bool:
@@ -133,13 +139,22 @@ class EnvSpec(Struct, frozen=True):
     """Set for a multi-agent env, which has no spaces of its own: those of its `possible_agents`, if any."""
 
     @property
-    def mask_size(self) -> int:
-        return sum(sum(leaf.sizes) for leaf in self.action.choices)
+    def slot_map(self) -> SlotMap:
+        return SlotMap(self.width)
 
     @property
-    def choice_starts(self) -> list[int]:
+    def of_one_env(self) -> "EnvSpec":
+        """A policy suits a VectorEnv of any width."""
+        return replace(self, width=1)
+
+    @property
+    def mask_size(self) -> int:
+        return sum(sum(leaf.sizes) for leaf in self.action.discrete_leaves)
+
+    @property
+    def mask_starts(self) -> list[int]:
         """Where each discrete action begins in a mask."""
-        return [0, *accumulate(size for leaf in self.action.choices for size in leaf.sizes)][:-1]
+        return [0, *accumulate(size for leaf in self.action.discrete_leaves for size in leaf.sizes)][:-1]
 
     def difference(self, other: "EnvSpec") -> str | None:
         """Say how `other` is unlike this, if it is."""
@@ -158,38 +173,33 @@ class EnvSpec(Struct, frozen=True):
 
 def describe(observation_space: Any, action_space: Any, width: int = 1) -> EnvSpec:
     """Raises `ConfigError`, naming the leaf, for a space that is not supported."""
-    return EnvSpec(_flatten(observation_space, "observation"), _flatten(action_space, "action"), width)
+    return EnvSpec(_space(observation_space, "observation"), _space(action_space, "action"), width)
 
 
-def _flatten(root: Any, role: str) -> Space:
-    leaves: list[Leaf] = []
-
-    def visit(space: Any, path: tuple[str | int, ...]) -> Any:
-        if isinstance(space, spaces.Dict) and len(space):
-            return {key: visit(space[key], (*path, key)) for key in sorted(space.keys(), key=str)}
-        if isinstance(space, spaces.Tuple) and len(space):
-            return [visit(part, (*path, index)) for index, part in enumerate(space)]
-        leaves.append(_leaf(space, role, path))
-        return leaves[-1].name
-
-    nesting = visit(root, ())
-    return Space(tuple(leaves), nesting)
+def _space(root: Any, role: str) -> Space:
+    leaves, nesting = flatten(root, role, _unpack_space)
+    return Space(tuple(_leaf(name, *found) for name, found in leaves.items()), nesting)
 
 
-def _leaf(space: Any, role: str, path: tuple[str | int, ...]) -> Leaf:
-    name = role + "".join(f"[{key!r}]" for key in path)
+def _unpack_space(space: Any, name: str) -> Any:
+    if isinstance(space, spaces.Dict | spaces.Tuple) and len(space):
+        return dict(space) if isinstance(space, spaces.Dict) else tuple(space)
     if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
         raise ConfigError(f"the space of {name} is {' '.join(repr(space).split())}: use {_SUPPORTED}")
+    return space
+
+
+def _leaf(name: str, path: Keys, space: Any) -> Leaf:
     common = (name, path, tuple(map(int, space.shape or ())), np.dtype(space.dtype).name)
     if isinstance(space, spaces.Discrete):
-        return ChoiceLeaf(*common, (int(space.n),), (int(space.start),))
+        return DiscreteLeaf(*common, (int(space.n),), (int(space.start),))
     if isinstance(space, spaces.MultiDiscrete):
-        return ChoiceLeaf(*common, tuple(space.nvec.ravel().tolist()), tuple(space.start.ravel().tolist()))
+        return DiscreteLeaf(*common, tuple(space.nvec.ravel().tolist()), tuple(space.start.ravel().tolist()))
     if isinstance(space, spaces.MultiBinary):
         bits = int(np.prod(space.shape))
-        return ChoiceLeaf(*common, (2,) * bits, (0,) * bits)
+        return DiscreteLeaf(*common, (2,) * bits, (0,) * bits)
     low, high = space.low.astype(float).ravel(), space.high.astype(float).ravel()
-    if role == "action":
+    if name.startswith("action"):
         return BoxLeaf(*common, tuple(low.tolist()), tuple(high.tolist()))
     if _is_image(space):
         peak = float(max(np.abs(low).max(), np.abs(high).max()))
@@ -216,7 +226,7 @@ def channels_last(shape: tuple[int, ...]) -> bool:
 
 def _as_space(leaf: Leaf) -> Any:
     dtype: Any = np.dtype(leaf.dtype)
-    if isinstance(leaf, ChoiceLeaf):
+    if isinstance(leaf, DiscreteLeaf):
         sizes, starts = np.reshape(leaf.sizes, leaf.shape), np.reshape(leaf.starts, leaf.shape)
         if not leaf.shape:
             return spaces.Discrete(int(sizes), start=int(starts))

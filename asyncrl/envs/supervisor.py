@@ -57,7 +57,7 @@ class EnvSupervisor:
         self.may_interrupt = False
         """Whether an env may change hosts in mid-episode. Otherwise the pool moves it at its next reset."""
         self._runners, self._faults = config.runners, config.faults
-        self._step_limit = launcher.source.step_limit
+        self._step_limit = launcher.factory.step_limit
         self._by_index = list(self.envs)  # `envs` loses those that wide VectorEnvs leave no room for
         self._identities = identities
         self._launcher = launcher
@@ -114,11 +114,11 @@ class EnvSupervisor:
             self._take_down(self.envs[index], End.ABANDONED, planned=True)
             self._advance()
 
-    async def ask(self, function: EnvCall) -> list[Any]:
+    async def call_envs(self, function: EnvCall) -> list[Any]:
         """Run `function` on each instance that exists, between its steps. Raises `EnvError` if it raises."""
         payload = wrap(function, remote=self._remote)
         futures = [
-            env.host.ask(messages.Ask(env.index, payload))
+            env.host.call_env(messages.Call(env.index, payload))
             for env in self.envs
             if env.health in (Health.UP, Health.BUILDING) and env.host and env.host.accepting
         ]
@@ -176,7 +176,7 @@ class EnvSupervisor:
         if traits is not None:
             self._learn_traits(traits)
         if spec is not None:
-            self.spec, self.slot_map = spec, SlotMap(spec.width)
+            self.spec, self.slot_map = spec, spec.slot_map
             self.history = ActionHistory(spec, self.memory.buffers(spec))
             del self.envs[self.slot_map.count_instances(len(self._identities)) :]
             if surplus := env not in self.envs:

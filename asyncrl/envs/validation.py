@@ -1,4 +1,4 @@
-"""Telling usable env output from bad data."""
+"""Reading an env's observations, masks and flags, and refusing those of the wrong form."""
 
 import math
 from collections.abc import Mapping
@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from asyncrl.envs.spaces import MASK_KEY, MASKS_KEY, ChoiceLeaf, EnvSpec, Leaf
-from asyncrl.episodes.chunks import Array, Columns
+from asyncrl.envs.spaces import MASK_KEY, MASKS_KEY, DiscreteLeaf, EnvSpec, Leaf
+from asyncrl.episodes.chunks import Array
 
 _TABLES = dict, Mapping  # the first is ten times quicker to check
-_LARGEST = float(np.finfo(np.float32).max)
 
 
 class BadData(ValueError):
@@ -69,11 +68,13 @@ def flag(value: Any, name: str) -> bool:
 
 
 def flat_mask(spec: EnvSpec, mask: Any) -> Array:
-    """A mask as one flag for each value of each discrete action.
+    """A mask as one flag for each value of each discrete action."""
+    return mask_numbers(spec, mask) > 0
 
-    The env gives it flat already, or nested like its action space, where parts may be left out.
-    """
-    leaves = spec.action.choices
+
+def mask_numbers(spec: EnvSpec, mask: Any) -> Array:
+    """The env gives a mask flat, or nested like its action space. A part that is left out becomes ones."""
+    leaves = spec.action.discrete_leaves
     if isinstance(mask, Mapping) or (isinstance(mask, tuple) and isinstance(spec.action.nesting, list)):
         mask = [_leaf_mask(leaf, mask) for leaf in leaves]
     try:
@@ -85,7 +86,7 @@ def flat_mask(spec: EnvSpec, mask: Any) -> Array:
     return flat
 
 
-def _leaf_mask(leaf: ChoiceLeaf, mask: Any) -> Any:
+def _leaf_mask(leaf: DiscreteLeaf, mask: Any) -> Any:
     try:
         part = leaf.pick(mask)
     except LookupError:
@@ -96,41 +97,4 @@ def _leaf_mask(leaf: ChoiceLeaf, mask: Any) -> Any:
 def _flatten(mask: Any) -> Array:
     if isinstance(mask, list | tuple) and not np.isscalar(next(iter(mask), 0)):
         return np.concatenate([_flatten(part) for part in mask])
-    return np.asarray(mask, float).ravel() > 0
-
-
-class ValueCheck:
-    """Finds values that must not be trained on, over many rows at once."""
-
-    def __init__(self, spec: EnvSpec) -> None:
-        leaves = spec.observation.leaves
-        self._floats = [leaf.name for leaf in leaves if np.dtype(leaf.dtype).kind == "f"]
-        self._ranges = {
-            leaf.name: (np.array(leaf.starts), np.add(leaf.starts, leaf.sizes))
-            for leaf in spec.observation.choices
-        }
-        self._mask_starts = np.array(spec.choice_starts)
-
-    def problems(self, observations: Columns, rewards: Array, masks: Array, live: Array) -> dict[int, str]:
-        """Say what is wrong with each bad row. `live` marks the rows whose episodes go on."""
-        found: dict[int, str] = {}
-        for name, values in (("the reward", rewards), *((name, observations[name]) for name in self._floats)):
-            fine = np.isfinite(values) if values.itemsize <= 4 else np.abs(values) <= _LARGEST
-            if np.count_nonzero(fine) < fine.size:
-                found |= _describe_bad_rows(values, fine, name, "NaN, Inf or too large for float32")
-        for name, (low, high) in self._ranges.items():
-            values = observations[name].reshape(len(rewards), len(low))
-            fine = (values >= low) & (values < high)
-            if np.count_nonzero(fine) < fine.size:
-                found |= _describe_bad_rows(values, fine, name, "outside its space")
-        if np.count_nonzero(masks) < masks.size:
-            stuck = live & ~np.logical_or.reduceat(masks, self._mask_starts, axis=1).all(1)
-            problem = f"{MASK_KEY} is empty: it allows no action, but the episode has not ended"
-            found |= dict.fromkeys(np.flatnonzero(stuck).tolist(), problem)
-        return found
-
-
-def _describe_bad_rows(values: Array, fine: Array, name: str, problem: str) -> dict[int, str]:
-    values, fine = values.reshape(len(values), -1), fine.reshape(len(values), -1)
-    rows = np.flatnonzero(~fine.all(1)).tolist()
-    return {row: f"{name} holds {values[row][~fine[row]][0]!s}, which is {problem}" for row in rows}
+    return np.asarray(mask, float).ravel()

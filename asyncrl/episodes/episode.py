@@ -1,6 +1,9 @@
-"""One episode, as users see it."""
+"""Episodes as users see them, and their results."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from enum import StrEnum
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -53,5 +56,40 @@ class Episode(Struct, kw_only=True, eq=False):
     """Whose trajectory this is."""
     policy: str | None = None
 
+    @classmethod
+    def empty(cls, id: int, env_index: int) -> "Episode":
+        return cls(id=id, observations=None, actions=None, rewards=np.zeros(0), env_index=env_index)
+
     def __len__(self) -> int:
         return len(self.rewards)
+
+
+class EpisodeResult(Struct, gc=False):
+    episode_return: float
+    length: int
+    metrics: dict[str, float]
+    """`info/<key>` from its final `info`, `custom/<key>` from callbacks, and `return/<policy>`."""
+    env_index: int
+
+
+class EvaluationRank(Struct, frozen=True):
+    """How a complete evaluation ranks."""
+
+    mean: float
+    mean_of_first_attempts: float
+    has_crashed: bool
+
+    def is_at_least(self, other: "EvaluationRank") -> bool:
+        """Whether it is at least as good. Against a policy that never crashed, retries do not count."""
+        if self.has_crashed != other.has_crashed:
+            return self.mean_of_first_attempts >= other.mean_of_first_attempts
+        return self.mean >= other.mean
+
+
+def mean_metrics(results: Iterable[EpisodeResult]) -> dict[str, float]:
+    """The mean of each metric, over the episodes that gave it."""
+    values = defaultdict(list)
+    for result in results:
+        for key, value in result.metrics.items():
+            values[key].append(value)
+    return {key: fmean(numbers) for key, numbers in values.items()}

@@ -71,7 +71,7 @@ class RecordingWriter:
             raise
         self._starts.append(size)
 
-    def take_back(self, size: int) -> int:
+    def truncate(self, size: int) -> int:
         """Remove this writer's newest messages, to free `size` bytes if it can. Return the bytes freed."""
         end = kept = self._file.seek(0, os.SEEK_END)
         while self._starts and end - kept < size:

@@ -3,7 +3,7 @@
 A nesting is dicts and lists, with column names as leaves. Bad data raises a `ValueError` naming its column.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -13,30 +13,28 @@ from msgspec.structs import replace
 from asyncrl.episodes.chunks import Array, Chunks, Columns
 from asyncrl.episodes.episode import OPEN, End, Episode
 
+Keys = tuple[str | int, ...]
 
-def flatten(value: Any, name: str) -> tuple[Columns, Any]:
-    """Columns with names such as `observation['arm'][0]`, and their nesting.
 
-    Dicts and tuples nest. A list runs over time, and may hold a dict for each step.
+def flatten(
+    root: Any, name: str, unpack: Callable[[Any, str], Any]
+) -> tuple[dict[str, tuple[Keys, Any]], Any]:
+    """Each leaf and its path, under a name such as `observation['arm'][0]`; and their nesting.
+
+    `unpack` takes each part and its name. It returns a dict or a tuple if the part nests, or else the leaf.
     """
-    columns: Columns = {}
+    leaves = {}
 
-    def visit(part: Any, name: str) -> Any:
-        if isinstance(part, list) and part and isinstance(part[0], Mapping):
-            if not all(isinstance(row, Mapping) and row.keys() == part[0].keys() for row in part):
-                raise ValueError(f"{name} must have the keys {list(part[0])} at every step")
-            part = {key: [row[key] for row in part] for key in part[0]}
-        if isinstance(part, Mapping):
-            return {key: visit(part[key], f"{name}[{key!r}]") for key in sorted(part, key=str)}
+    def visit(part: Any, name: str, path: Keys) -> Any:
+        part = unpack(part, name)
+        if isinstance(part, dict):
+            return {key: visit(part[key], f"{name}[{key!r}]", (*path, key)) for key in sorted(part, key=str)}
         if isinstance(part, tuple):
-            return [visit(item, f"{name}[{index}]") for index, item in enumerate(part)]
-        try:
-            columns[name] = np.asarray(part)
-        except ValueError as error:
-            raise ValueError(f"{name} must have the same shape at every step") from error
+            return [visit(item, f"{name}[{index}]", (*path, index)) for index, item in enumerate(part)]
+        leaves[name] = path, part
         return name
 
-    return columns, visit(value, name)
+    return leaves, visit(root, name, ())
 
 
 def nest(nesting: Any, columns: Mapping[str, Any], table: Any = dict, row: Any = tuple) -> Any:
@@ -94,8 +92,8 @@ def to_chunks(episode: Episode) -> tuple[Chunks, tuple[Any, Any]]:
     """One unchecked chunk, neutral in the columns that only a policy fills, and its two nestings."""
     if not isinstance(episode, Episode):
         raise TypeError(f"expected an Episode, found {type(episode).__name__}")
-    observations, observation_nesting = flatten(episode.observations, "observation")
-    actions, action_nesting = flatten(episode.actions, "action")
+    observations, observation_nesting = _to_columns(episode.observations, "observation")
+    actions, action_nesting = _to_columns(episode.actions, "action")
     steps = len(episode)
     chunks = Chunks(
         episode_ids=np.array([episode.id], np.int64),
@@ -113,6 +111,25 @@ def to_chunks(episode: Episode) -> tuple[Chunks, tuple[Any, Any]]:
         rewards=np.asarray(episode.rewards),
     )
     return chunks, (observation_nesting, action_nesting)
+
+
+def _to_columns(value: Any, name: str) -> tuple[Columns, Any]:
+    leaves, nesting = flatten(value, name, _unpack_steps)
+    return {name: column for name, (_, column) in leaves.items()}, nesting
+
+
+def _unpack_steps(part: Any, name: str) -> Any:
+    """Mappings and tuples nest. A list runs over time, and may hold a mapping for each step."""
+    if isinstance(part, list) and part and isinstance(part[0], Mapping):
+        if not all(isinstance(row, Mapping) and row.keys() == part[0].keys() for row in part):
+            raise ValueError(f"{name} must have the keys {list(part[0])} at every step")
+        return {key: [row[key] for row in part] for key in part[0]}
+    if isinstance(part, Mapping):
+        return dict(part)
+    try:
+        return part if isinstance(part, tuple) else np.asarray(part)
+    except ValueError as error:
+        raise ValueError(f"{name} must have the same shape at every step") from error
 
 
 def _conform_all(columns: Columns, specs: dict[str, ColumnSpec], rows: int) -> Columns:

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from statistics import fmean
 
-from asyncrl.episodes.results import EpisodeResult, EvaluationRank
+from asyncrl.episodes.episode import EpisodeResult, EvaluationRank
 
 _MAX_ATTEMPTS = 5
 _ATTEMPTS_AT_ONE_STEP = 3

@@ -17,13 +17,13 @@ from asyncrl.config import Config
 from asyncrl.envs.hosts.launcher import Launcher
 from asyncrl.envs.identities import EnvIdentities
 from asyncrl.envs.pool import open_pool
-from asyncrl.episodes.results import EvaluationRank, mean_metrics
+from asyncrl.episodes.episode import EvaluationRank, mean_metrics
 from asyncrl.errors import ConfigError, FormatError, TrainingError
 from asyncrl.evaluation.round import EvaluationObservers, EvaluationRound
 from asyncrl.events import EnvRestart, EvaluationResult, EvaluationStart, Event, RunnerRestart
 from asyncrl.live import SlotStatus
-from asyncrl.policies.weights import PolicyWeights, Weights
-from asyncrl.runners.runner import Runner, open_runner
+from asyncrl.policies.weights import PolicyKey, PolicyWeights, Weights
+from asyncrl.runners.runner import Runner, open_pool_runner
 
 _RUNNER_ATTEMPTS = 3
 _SETTLE_S = 1.0
@@ -55,9 +55,9 @@ class Evaluator:
         emit: Callable[[Event], None],
     ) -> None:
         """`seed` is for the envs' own streams. The episodes' seeds follow from `config.seed` alone."""
-        self.audience = EvaluationObservers()
+        self.observers = EvaluationObservers()
         self.hooks = hooks
-        self.opponents: dict[str, Weights] = {}
+        self.opponents: dict[PolicyKey, Weights] = {}
         self._config = config.for_evaluation()
         self._launcher, self._device, self._emit = launcher, device, emit
         self._envs = EnvIdentities.for_evaluation(self._config.runners.num_envs, config.runners, seed)
@@ -133,13 +133,15 @@ class Evaluator:
         job = await self._next_job()
         async with (
             open_pool(self._config, self._envs, self._launcher, self._on_event) as pool,
-            open_runner(self._config, self._envs, pool, job.policies, self._device, self.hooks) as runner,
+            open_pool_runner(
+                self._config, self._envs, pool, job.policies, self._device, self.hooks
+            ) as runner,
         ):
             self._runner = runner
             try:
                 while job := await self._next_job():
                     await runner.load(job.policies)
-                    await job.round.play(runner, self.audience)
+                    await job.round.play(runner, self.observers)
                     self._rounds += 1
                     if job.round.complete:
                         job.result.set_result(self._result(job, "complete"))

@@ -11,8 +11,7 @@ from asyncrl.config import Config
 from asyncrl.envs.pool import EnvPool
 from asyncrl.envs.shared_memory import STARTED
 from asyncrl.episodes.chunks import Array
-from asyncrl.episodes.episode import End
-from asyncrl.episodes.results import EpisodeResult
+from asyncrl.episodes.episode import End, EpisodeResult
 from asyncrl.errors import EnvError
 from asyncrl.evaluation.attempts import EpisodeAttempts
 from asyncrl.runners.collector import EncodedRollout
@@ -28,7 +27,7 @@ OnTick = Callable[[EnvPool], Awaitable[None]]
 
 
 class EvaluationObservers(Struct):
-    """What is called during an evaluation, to film it or to record it."""
+    """What is called during an evaluation, to make a video or a recording."""
 
     on_tick: OnTick | None = None
     record: Callable[[list[EncodedRollout]], None] | None = None
@@ -133,7 +132,7 @@ class EvaluationRound:
             wanted = [n not in self.attempts and (self._by_steps or n < self._duration) for n in numbers]
             self._numbers[slots] = np.where(wanted, numbers, _NOT_COUNTED)
             await runner.abandon(slots)
-            runner.pool.note_replays(slots, max(map(self.attempts.crash_count, numbers)))
+            runner.pool.note_retries(slots, max(map(self.attempts.crash_count, numbers)))
             runner.reset(slots, self._seed_of(group))
         if runner.is_vector:  # the slots that are done have to step along with the others
             runner.reset(np.flatnonzero((runner.states == IDLE) & busy))

@@ -10,8 +10,9 @@ from msgspec import Struct
 from torch import Tensor
 
 from asyncrl.compute.tensors import Tensors, cache_attributes, send, to_arrays, to_tensors
-from asyncrl.envs.spaces import ChoiceLeaf, Space
-from asyncrl.envs.validation import BadData, ValueCheck, find_mask, flat_mask, leaf_value
+from asyncrl.envs.results import ValueCheck
+from asyncrl.envs.spaces import Space
+from asyncrl.envs.validation import BadData, find_mask, flat_mask, leaf_value
 from asyncrl.episodes.chunks import Array, Columns, take
 from asyncrl.policies.connectors import REWARD
 from asyncrl.policies.lstm import STATE
@@ -35,7 +36,7 @@ class BatchedPolicy:
     def __init__(self, policy: "Policy", slots: int) -> None:
         self.policy = policy
         self._advance: Callable[[Tensors], tuple[Tensor, Tensors]] = partial(policy.network, with_state=True)
-        self._initial_state = to_arrays(policy.initial_memory())
+        self._initial_state = to_arrays(policy.initial_state())
         self._states = {name: value[None].repeat(slots, 0) for name, value in self._initial_state.items()}
 
     def grow(self, slots: int) -> None:
@@ -84,7 +85,7 @@ class BatchedPolicy:
         samples = policy.choose(outputs, random)
         if self._states:
             self._update_states(slots, to_arrays(states) | samples)
-        actions = samples | to_arrays(policy.to_env.forward(to_tensors(samples)))
+        actions = samples | to_arrays(policy.to_env(to_tensors(samples)))
         return PolicyOutput(actions, samples, outputs.numpy())
 
     def log_probs(self, output: PolicyOutput) -> Array:
@@ -144,12 +145,8 @@ class Player:
 
 def blank_samples(actions: Space) -> Columns:
     """One row of zeros, in the shapes and dtypes that samples have."""
-    return {
-        leaf.name: np.zeros((1, *leaf.shape), np.int64)
-        if isinstance(leaf, ChoiceLeaf)
-        else np.zeros((1, leaf.size), "f")
-        for leaf in actions.leaves
-    }
+    blank = {leaf.name: np.zeros((1, leaf.size), np.float32) for leaf in actions.leaves}
+    return blank | {leaf.name: np.zeros((1, *leaf.shape), np.int64) for leaf in actions.discrete_leaves}
 
 
 def mask_tensor(masks: Array) -> Tensor | None:

@@ -10,11 +10,10 @@ from torch import Tensor, nn
 
 from asyncrl.compute.tensors import Tensors, to_tensors
 from asyncrl.config import Config
-from asyncrl.config.imports import build
-from asyncrl.envs.spaces import BoxLeaf, ChoiceLeaf, Space
+from asyncrl.envs.spaces import BoxLeaf, DiscreteLeaf, Space
 from asyncrl.episodes.chunks import Array, Chunks, take
 from asyncrl.errors import ConfigError
-from asyncrl.policies.connectors import REWARD, Connector
+from asyncrl.policies.connectors import REWARD, Connector, build_connectors
 from asyncrl.policies.normalizer import Normalize
 
 _MOST_FRAMES = 256
@@ -37,13 +36,11 @@ class FrameStack(Connector):
         self.memory["stack is filled"] = torch.tensor(False)
         for leaf in self._leaves:
             stacked = replace(leaf, shape=(self._frames, *leaf.shape))
-            if isinstance(stacked, ChoiceLeaf):
-                stacked = replace(
-                    stacked, sizes=stacked.sizes * self._frames, starts=stacked.starts * self._frames
-                )
-            self.memory[f"stack of {leaf.name}"] = torch.zeros(
-                stacked.shape, dtype=getattr(torch, leaf.dtype)
-            )
+            if isinstance(stacked, DiscreteLeaf):
+                sizes, starts = stacked.sizes * self._frames, stacked.starts * self._frames
+                stacked = replace(stacked, sizes=sizes, starts=starts)
+            dtype = getattr(torch, leaf.dtype)
+            self.memory[f"stack of {leaf.name}"] = torch.zeros(stacked.shape, dtype=dtype)
             observations = observations.with_leaf(stacked)
         return observations
 
@@ -67,8 +64,8 @@ class PreviousAction(Connector):
         self._names = [leaf.name for leaf in actions.leaves]
         for leaf in actions.leaves:
             name = f"previous {leaf.name}"
-            if isinstance(leaf, ChoiceLeaf):
-                seen = ChoiceLeaf(name, (), leaf.shape, "int64", leaf.sizes, (0,) * len(leaf.sizes))
+            if isinstance(leaf, DiscreteLeaf):
+                seen = DiscreteLeaf(name, (), leaf.shape, "int64", leaf.sizes, (0,) * len(leaf.sizes))
                 observations = observations.with_leaf(seen)
             else:
                 observations = observations.with_box(name, (leaf.size,))
@@ -126,9 +123,8 @@ class ScaleBox(Connector):
             self.register_buffer(name, torch.from_numpy(values).to(working), persistent=False)
 
     def forward(self, columns: Tensors) -> Tensors:
-        actions = torch.addcmul(self.centre, columns[self._leaf.name], self.radius).clamp_(
-            self.low, self.high
-        )
+        actions = torch.addcmul(self.centre, columns[self._leaf.name], self.radius)
+        actions = actions.clamp_(self.low, self.high)
         if not self._dtype.is_floating_point:
             actions = actions.round_()
         if len(self._leaf.shape) != 1:
@@ -140,12 +136,12 @@ class ScaleBox(Connector):
         return {self._leaf.name: ((flat - self.centre) / self.radius.clamp(min=1e-30)).float()}
 
 
-class OffsetChoices(Connector):
-    """Policy to env: counts each choice from its space's `start`, in its space's dtype."""
+class OffsetDiscrete(Connector):
+    """Policy to env: counts each discrete action from its space's `start`, in its space's dtype."""
 
     starts: Tensor
 
-    def __init__(self, leaf: ChoiceLeaf) -> None:
+    def __init__(self, leaf: DiscreteLeaf) -> None:
         super().__init__()
         self._leaf, self._dtype = leaf, getattr(torch, leaf.dtype)
         self.register_buffer("starts", torch.tensor(leaf.starts).reshape(leaf.shape), persistent=False)
@@ -157,12 +153,10 @@ class OffsetChoices(Connector):
         return {self._leaf.name: actions[self._leaf.name].long() - self.starts}
 
 
-def action_scalers(actions: Space) -> list[ScaleBox | OffsetChoices]:
+def action_scalers(actions: Space) -> list[ScaleBox | OffsetDiscrete]:
     boxes = [ScaleBox(leaf) for leaf in actions.leaves if isinstance(leaf, BoxLeaf)]
-    return [
-        *boxes,
-        *(OffsetChoices(leaf) for leaf in actions.choices if any(leaf.starts) or leaf.dtype != "int64"),
-    ]
+    offset = [leaf for leaf in actions.discrete_leaves if any(leaf.starts) or leaf.dtype != "int64"]
+    return [*boxes, *map(OffsetDiscrete, offset)]
 
 
 class ClipRewards(Connector):
@@ -191,23 +185,16 @@ class ToLearner(nn.ModuleList):
 
     def __init__(self, config: Config) -> None:
         parts = [*config.connectors.to_learner, *["clip_rewards"] * bool(config.algorithm.clip_rewards)]
-        super().__init__(
-            build("connectors.to_learner", part, Connector, _TO_LEARNER).own_copy() for part in parts
-        )
+        super().__init__(build_connectors("to_learner", parts, _TO_LEARNER))
 
     def transform(self, chunks: Chunks) -> Chunks:
         connectors: list[Any] = list(self)
         if not connectors:
             return chunks
         columns = {REWARD: chunks.rewards, "terminated": chunks.is_terminal, **chunks.actions}
-        if any(
-            type(connector) not in _TO_LEARNER.values() for connector in connectors
-        ):  # pixels are expensive to copy
-            rows = chunks.step_rows
-            columns |= take(chunks.observations, rows)
-            columns |= {
-                f"next {name}": column for name, column in take(chunks.observations, rows + 1).items()
-            }
+        if not set(map(type, connectors)) <= {ClipRewards, ScaleRewards}:  # pixels are expensive to copy
+            before, after = (take(chunks.observations, chunks.step_rows + ahead) for ahead in (0, 1))
+            columns |= before | {f"next {name}": column for name, column in after.items()}
         tensors = to_tensors(columns)
         for connector in connectors:
             connector.learn(tensors)

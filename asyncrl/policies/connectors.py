@@ -1,11 +1,13 @@
 """The steps between an env and a network, as ordered pipelines."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from torch import nn
 
 from asyncrl.compute.tensors import Tensors, to_tensors
+from asyncrl.config.imports import build
 from asyncrl.envs.spaces import Space
 from asyncrl.episodes.chunks import Chunks, Columns, take
 from asyncrl.errors import ConfigError
@@ -130,9 +132,10 @@ class Pipeline(nn.Module):
     def _seen_by(self, place: int, chunks: Chunks) -> Columns:
         """What the connector at `place` was given, out of the observations and what `to_record` gave."""
         prefix = f"{place}:" if place < len(self._recorded) else ""
-        return {
-            name: chunks.inputs[prefix + name]
-            if prefix + name in chunks.inputs
-            else chunks.observations[name]
-            for name in self._learners[place]
-        }
+        changed = {key.removeprefix(prefix): c for key, c in chunks.inputs.items() if key.startswith(prefix)}
+        seen = chunks.observations | changed
+        return {name: seen[name] for name in self._learners[place]}
+
+
+def build_connectors(pipeline: str, parts: Iterable[Any], built_in: Mapping[str, Any]) -> list[Connector]:
+    return [build(f"connectors.{pipeline}", part, Connector, built_in).own_copy() for part in parts]

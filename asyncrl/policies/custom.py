@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from asyncrl.compute.devices import seeded_global_generator
 from asyncrl.compute.tensors import Tensors
 from asyncrl.config.imports import build
-from asyncrl.envs.spaces import ChoiceLeaf, Space
+from asyncrl.envs.spaces import DiscreteLeaf, Space
 from asyncrl.errors import ConfigError
 
 _EXAMPLE_ROWS = 2
@@ -37,7 +37,7 @@ class CustomModule(nn.Module):
 
     def call(self, inputs: Tensors) -> Any:
         columns = {
-            leaf.name: inputs[leaf.name].to(torch.int64 if isinstance(leaf, ChoiceLeaf) else self._dtype)
+            leaf.name: inputs[leaf.name].to(torch.int64 if isinstance(leaf, DiscreteLeaf) else self._dtype)
             for leaf in self._space.leaves
         }
         return self.module(self._space.nest(columns))
@@ -65,10 +65,8 @@ def example_columns(space: Space) -> Tensors:
     """A batch that fits the space. It has 2 rows, since torch.export would take 1 for a constant."""
     columns = {}
     for leaf in space.leaves:
-        row = (
-            torch.tensor(leaf.starts).reshape(leaf.shape)
-            if isinstance(leaf, ChoiceLeaf)
-            else torch.ones(leaf.shape)
+        row = torch.tensor(leaf.starts) if isinstance(leaf, DiscreteLeaf) else torch.ones(leaf.size)
+        columns[leaf.name] = torch.stack([row.reshape(leaf.shape)] * _EXAMPLE_ROWS).to(
+            getattr(torch, leaf.dtype)
         )
-        columns[leaf.name] = torch.stack([row] * _EXAMPLE_ROWS).to(getattr(torch, leaf.dtype))
     return columns

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, softplus
 
 from asyncrl.compute.tensors import Tensors
-from asyncrl.envs.spaces import ChoiceLeaf, Leaf, Space
+from asyncrl.envs.spaces import DiscreteLeaf, Leaf, Space
 from asyncrl.episodes.chunks import Array, Columns
 
 _FORBIDDEN = -1e9  # finite, so that 0 * log(0) is 0
@@ -114,7 +114,7 @@ class Categorical(Distribution):
     columns: Tensor
     padding: Tensor
 
-    def __init__(self, leaf: ChoiceLeaf) -> None:
+    def __init__(self, leaf: DiscreteLeaf) -> None:
         super().__init__()
         self.size, self._shape = sum(leaf.sizes), (*leaf.shape, max(leaf.sizes))
         self._ragged = len(set(leaf.sizes)) > 1
@@ -138,11 +138,8 @@ class Categorical(Distribution):
     def log_prob(self, logits: Tensor, samples: Tensor) -> Tensor:
         if samples.ndim == 1:
             return -cross_entropy(logits, samples, reduction="none")
-        return (
-            -cross_entropy(self._by_action(logits).movedim(-1, 1), samples, reduction="none")
-            .flatten(1)
-            .sum(1)
-        )
+        losses = cross_entropy(self._by_action(logits).movedim(-1, 1), samples, reduction="none")
+        return -losses.flatten(1).sum(1)
 
     def entropy(self, logits: Tensor) -> Tensor:
         log_probs = self._by_action(logits).log_softmax(-1)
@@ -172,10 +169,10 @@ class ActionDistribution(nn.Module):
         self.parts = nn.ModuleList(self._parts)
         self._sizes = [part.size for part in self._parts]
         self.size = sum(self._sizes)
-        stops = accumulate(sum(leaf.sizes) for leaf in space.choices)
+        stops = accumulate(sum(leaf.sizes) for leaf in space.discrete_leaves)
         self._mask_columns = {
             leaf.name: slice(stop - sum(leaf.sizes), stop)
-            for leaf, stop in zip(space.choices, stops, strict=True)
+            for leaf, stop in zip(space.discrete_leaves, stops, strict=True)
         }
 
     def masked(self, outputs: Tensor, masks: Tensor | None) -> Tensor:

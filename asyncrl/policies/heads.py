@@ -4,13 +4,13 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
+from asyncrl.compute.layers import Mlp
 from asyncrl.config import Model
 from asyncrl.config.imports import build
-from asyncrl.envs.spaces import BoxLeaf, ChoiceLeaf, EnvSpec, Leaf, Space
+from asyncrl.envs.spaces import BoxLeaf, DiscreteLeaf, EnvSpec, Leaf, Space
 from asyncrl.errors import ConfigError
 from asyncrl.policies.builtin_connectors import is_bounded
 from asyncrl.policies.distributions import Categorical, Distribution, Gaussian, Greedy, Squashed
-from asyncrl.policies.layers import Mlp
 from asyncrl.policies.weights import PolicySpec
 
 _FEW_NUMBERS = 6
@@ -34,7 +34,7 @@ class Head:
 
     def distribution(self, leaf: Leaf, model: Model) -> Distribution:
         """For one part of the action space."""
-        return Categorical(leaf) if isinstance(leaf, ChoiceLeaf) else Gaussian(leaf, model.initial_std)
+        return Categorical(leaf) if isinstance(leaf, DiscreteLeaf) else Gaussian(leaf, model.initial_std)
 
     def layers(self, features: int, outputs: int, model: Model) -> nn.Module:
         """The network's `actor`: from the encoder's features to the outputs that the distributions take."""
@@ -56,7 +56,7 @@ class QHead(Head):
             raise _unsuited("dqn needs one Discrete action", _described(actions.leaves[0]), actions)
 
     def distribution(self, leaf: Leaf, model: Model) -> Distribution:
-        assert isinstance(leaf, ChoiceLeaf)
+        assert isinstance(leaf, DiscreteLeaf)
         return Greedy(leaf)
 
     def layers(self, features: int, outputs: int, model: Model) -> nn.Module:
@@ -106,9 +106,8 @@ def with_default_sizes(policy_spec: PolicySpec, spec: EnvSpec) -> PolicySpec:
     numbers = sum(leaf.size for leaf in (*spec.observation.leaves, *spec.action.leaves))
     after_cnn = policy_spec.observed(spec.observation).only_images and model.encoder is None
     hidden = head.hidden(numbers, after_cnn=after_cnn) if model.hidden is None else model.hidden
-    return replace(
-        policy_spec, model=replace(model, hidden=hidden, activation=model.activation or head.activation)
-    )
+    model = replace(model, hidden=hidden, activation=model.activation or head.activation)
+    return replace(policy_spec, model=model)
 
 
 def _q_values(outputs: Tensor) -> Tensor:
@@ -117,7 +116,7 @@ def _q_values(outputs: Tensor) -> Tensor:
 
 
 def _is_one_discrete(actions: Space) -> bool:
-    return len(actions.leaves) == len(actions.choices) == 1 and not actions.leaves[0].shape
+    return len(actions.leaves) == 1 and actions.leaves[0].is_one_discrete
 
 
 def _is_bounded_box(leaf: Leaf) -> bool:
@@ -126,7 +125,7 @@ def _is_bounded_box(leaf: Leaf) -> bool:
 
 def _described(leaf: Leaf) -> str:
     box = "a Box" if _is_bounded_box(leaf) else "an unbounded Box"
-    return f"{leaf.name} is {'discrete' if isinstance(leaf, ChoiceLeaf) else box}, of shape {leaf.shape}"
+    return f"{leaf.name} is {'discrete' if isinstance(leaf, DiscreteLeaf) else box}, of shape {leaf.shape}"
 
 
 def _unsuited(demand: str, found: str, actions: Space) -> ConfigError:

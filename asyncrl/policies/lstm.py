@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from asyncrl.policies.layers import Linear
+from asyncrl.compute.layers import Linear
 
 STATE = "lstm state"
 """The column of the state before each observation. It is recorded when acting, so it crosses chunks."""
@@ -37,18 +37,15 @@ class Lstm(nn.Module):
         hidden, cell, outputs = hidden_at[0], cell_at[0], []
         for t, goes_on in enumerate(continues_at):
             if t:
-                hidden, cell = (
-                    torch.where(goes_on, hidden, hidden_at[t]),
-                    torch.where(goes_on, cell, cell_at[t]),
-                )
+                hidden = torch.where(goes_on, hidden, hidden_at[t])
+                cell = torch.where(goes_on, cell, cell_at[t])
             hidden, cell = self._step(gates_at[t], hidden, cell)
             outputs.append(hidden)
         return torch.stack(outputs, 1).flatten(0, 1)[: len(x)], states
 
     def _step(self, gates: Tensor, hidden: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
-        input_gate, forget_gate, output_gate, candidate = (
-            (gates + self.from_state(hidden)).sigmoid().chunk(4, 1)
-        )
+        gates = (gates + self.from_state(hidden)).sigmoid()
+        input_gate, forget_gate, output_gate, candidate = gates.chunk(4, 1)
         # The candidate becomes a tanh, out of the one call to sigmoid.
         cell = torch.addcmul(forget_gate * cell, input_gate, 2 * candidate - 1)
         return output_gate * cell.tanh(), cell

@@ -2,9 +2,9 @@
 
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, Final
 
 import msgspec
 
@@ -13,12 +13,10 @@ from asyncrl.config.imports import load, signature_of
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.errors import ConfigError
 from asyncrl.policies.policy import Policy
-from asyncrl.policies.weights import SNAPSHOT_MARK, PolicySpec, PolicyWeights, Weights
+from asyncrl.policies.weights import Opponent, PolicyKey, PolicySpec, PolicyWeights, Weights, source_of
 from asyncrl.seeding import Stream, derive_seed
 
-RANDOM = "random"
-OPPONENT = "opponent"
-"""Marks the policies that were loaded for `evaluation.opponent`."""
+RANDOM: Final = "random"
 
 _SETTING = "multi_agent.policy_mapping"
 _BUILT_IN = {name: name for name in ("by_spaces", "per_agent")}
@@ -31,7 +29,8 @@ class GameAssignment(msgspec.Struct):
     policies: PolicyWeights
     side: frozenset[str] | None = None
     """The agents that the run's own policies play, if the others have an opponent."""
-    opponent: str = ""
+    snapshot: int | None = None
+    """The opponent in self-play."""
 
 
 class PolicyMapper:
@@ -64,50 +63,45 @@ class PolicyMapper:
         """The policy of each of the `possible_agents`."""
         return {agent: self._own_policy(agent, spec, 0) for agent, spec in self._agents.items()}
 
-    def learns(self, name: str) -> bool:
-        return SNAPSHOT_MARK not in name and name not in self._settings.frozen
+    def learns(self, key: PolicyKey) -> bool:
+        return isinstance(key, str) and key not in self._settings.frozen
 
     def assign_game(self, episode_id: int, episode_seed: int, policies: PolicyWeights) -> GameAssignment:
         """The side and the opponent follow from the episode's seed, so evaluations have the same games."""
         if not (self._self_play or self._opponent):
             return GameAssignment(episode_id, policies)
         rest, side = divmod(episode_seed, len(self._sides))
-        opponent = self._opponent
-        if self._self_play:
-            snapshots = sorted({name.partition(SNAPSHOT_MARK)[2] for name in policies.weights} - {""}) or [
-                RANDOM
-            ]
-            opponent = snapshots[rest % len(snapshots)]
-        return GameAssignment(episode_id, policies, self._sides[side], opponent)
+        snapshots = policies.snapshots if self._self_play else []
+        snapshot = snapshots[rest % len(snapshots)] if snapshots else None
+        return GameAssignment(episode_id, policies, self._sides[side], snapshot)
 
-    def policy_for(self, game: GameAssignment, agent: str, spec: EnvSpec) -> str:
+    def policy_for(self, game: GameAssignment, agent: str, spec: EnvSpec) -> PolicyKey:
         name = self._own_policy(agent, spec, game.episode_id)
         if game.side is None or agent in game.side:
             return name
         if self._self_play:
-            snapshot = f"{name}{SNAPSHOT_MARK}{game.opponent}"
+            snapshot = Opponent(name, game.snapshot or 0)
             return snapshot if snapshot in game.policies.weights else name
-        if self._settings.frozen.get(game.opponent, RANDOM) != RANDOM:
-            return game.opponent
-        is_random = RANDOM in (game.opponent, self._settings.frozen.get(game.opponent))
-        return f"{name}{SNAPSHOT_MARK}{RANDOM if is_random else OPPONENT}"
+        if self._settings.frozen.get(self._opponent, self._opponent) == RANDOM:
+            return Opponent(name, RANDOM)
+        return self._opponent if self._opponent in self._settings.frozen else Opponent(name, "opponent")
 
-    def is_random(self, name: str) -> bool:
-        return name.endswith(SNAPSHOT_MARK + RANDOM) or self._settings.frozen.get(name) == RANDOM
+    def is_random(self, key: PolicyKey) -> bool:
+        return (self._settings.frozen.get(key) if isinstance(key, str) else key.source) == RANDOM
 
-    def weights_for(self, name: str, spec: EnvSpec, policies: PolicyWeights) -> Weights:
-        if self.is_random(name):
+    def weights_for(self, key: PolicyKey, spec: EnvSpec, policies: PolicyWeights) -> Weights:
+        if self.is_random(key):
             policy = Policy(spec, PolicySpec(), 0)
             policy.explore(1.0)
             return policy.snapshot()
-        if name in policies.weights:
-            return policies.weights[name]
-        if name.endswith(suffix := SNAPSHOT_MARK + OPPONENT):
-            loaded = {key: weights for key, weights in policies.weights.items() if key.endswith(suffix)}
-            return only_fit(loaded, spec, "evaluation.opponent")
+        if key in policies.weights:
+            return policies.weights[key]
+        if isinstance(key, Opponent):
+            loaded = [weights for k, weights in policies.weights.items() if source_of(k) == key.source]
+            return only_matching(loaded, spec, "evaluation.opponent")
         if self._agents and not policies.roles:  # one policy, given for all the agents
-            return only_fit(policies.weights, spec, "the policy given")
-        return Policy(spec, policies.policy_spec, policy_seed(self._seed, name)).snapshot()
+            return only_matching(policies.own.values(), spec, "the policy given")
+        return Policy(spec, policies.policy_spec, policy_seed(self._seed, key)).snapshot()
 
     def _own_policy(self, agent: str, spec: EnvSpec, episode_id: int) -> str:
         mapping = self._mapping
@@ -124,7 +118,7 @@ class PolicyMapper:
                 name = mapping(agent, episode_id) if self._takes_id else mapping(agent)
             except Exception as error:
                 raise ConfigError(f"{_SETTING} raised {error!r} for the agent {agent!r}") from error
-        if not isinstance(name, str) or not name or SNAPSHOT_MARK in name:
+        if not isinstance(name, str) or not name or "@" in name:
             raise ConfigError(
                 f"{_SETTING} gives {name!r} for the agent {agent!r}: expected a name, without an @"
             )
@@ -136,8 +130,8 @@ def policy_seed(seed: int, name: str) -> int:
     return derive_seed(seed, Stream.LEARNER, 0, zlib.crc32(name.encode(errors="replace")))
 
 
-def only_fit(candidates: Mapping[str, Weights], spec: EnvSpec, source: str) -> Weights:
-    fitting = [weights for weights in candidates.values() if weights.spec == spec]
+def only_matching(candidates: Iterable[Weights], spec: EnvSpec, source: str) -> Weights:
+    fitting = [weights for weights in candidates if weights.spec == spec]
     if len(fitting) != 1:
         observing = ", ".join(map(str, spec.observation.leaves))
         raise ConfigError(
@@ -157,12 +151,9 @@ def _takes_two_arguments(function: Any) -> bool:
 def _shared_names(agents: Mapping[str, EnvSpec]) -> dict[str, str]:
     """`player_0` and `player_1` share `player`. Where that is ambiguous, the first agent gives the name."""
     firsts = {agent: next(a for a in agents if agents[a] == spec) for agent, spec in agents.items()}
-    stems = {
-        first: re.sub(r"[\W_]*\d*$", "", first).replace(SNAPSHOT_MARK, "") or "agent"
-        for first in firsts.values()
-    }
+    stems = {first: re.sub(r"[\W_]*\d*$", "", first).replace("@", "") or "agent" for first in firsts.values()}
     unique = {first: stem for first, stem in stems.items() if list(stems.values()).count(stem) == 1}
-    return {agent: unique.get(first, first.replace(SNAPSHOT_MARK, "")) for agent, first in firsts.items()}
+    return {agent: unique.get(first, first.replace("@", "")) for agent, first in firsts.items()}
 
 
 def _name_by_spaces(spec: EnvSpec) -> str:

@@ -20,7 +20,7 @@ from asyncrl.policies.connectors import Connector
 
 _LIMIT = 10.0
 """In deviations, as are the next three."""
-_ABSURD = 1e4
+_WARNING = 1e4
 _MOVED_AWAY = 30.0
 _SHRUNK_RANGE = 0.1
 _TAIL_SHARE = 0.02
@@ -173,7 +173,7 @@ class _Scale(nn.Module):
             np.minimum(np.maximum(values, -limit, out=values), limit, out=values)
             total += values.sum(0)
             squares += np.square(values, out=values).sum(0)
-        warnings = self._absurd_values(mean, limit * (_ABSURD / _LIMIT))
+        warnings = self._outlier_warnings(mean, limit * (_WARNING / _LIMIT))
 
         count = min(self.count.item(), _REMEMBERED_STEPS) + len(rows)
         shift = total / count
@@ -200,13 +200,13 @@ class _Scale(nn.Module):
         numbers = f"{np.count_nonzero(has_moved)} of the {mean.size} numbers in {self._name}"
         return [Note(message=f"{numbers} have moved to another range, and the normaliser has followed")]
 
-    def _absurd_values(self, mean: Array, bound: Array) -> list[Event]:
+    def _outlier_warnings(self, mean: Array, bound: Array) -> list[Event]:
         furthest = np.where(self._highest - mean > mean - self._lowest, self._highest, self._lowest)
-        absurd = furthest[np.abs(furthest - mean) > bound]
-        if self._has_warned or not absurd.size:
+        outliers = furthest[np.abs(furthest - mean) > bound]
+        if self._has_warned or not outliers.size:
             return []
         self._has_warned = True
-        problem = f"{self._name} held {absurd[0]:g}, which is over {_ABSURD:,.0f} deviations from its mean"
+        problem = f"{self._name} held {outliers[0]:g}, which is over {_WARNING:,.0f} deviations from its mean"
         return [RunWarning(message=f"{problem}. Such outliers are clipped to {_LIMIT:g} deviations")]
 
     def _refresh(self) -> None:
@@ -236,6 +236,5 @@ def _blocks(rows: int, numbers: int) -> Iterator[slice]:
 
 
 def _has_no_scale(leaf: Leaf) -> bool:
-    return (
-        leaf.peak is None if isinstance(leaf, ImageLeaf) else isinstance(leaf, BoxLeaf) and not leaf.is_mask
-    )
+    is_plain_box = isinstance(leaf, BoxLeaf) and not leaf.is_mask
+    return is_plain_box or (isinstance(leaf, ImageLeaf) and leaf.peak is None)

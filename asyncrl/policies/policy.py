@@ -7,22 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from asyncrl.compute.layers import check_room_to_train, initialize
 from asyncrl.compute.tensors import Tensors, copy_out, to_arrays, to_tensors
-from asyncrl.config.imports import build
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.episodes.chunks import Chunks, Columns
 from asyncrl.errors import ConfigError
 from asyncrl.events import Event
 from asyncrl.policies.batched import Player, blank_samples
 from asyncrl.policies.builtin_connectors import ENV_TO_POLICY, action_scalers
-from asyncrl.policies.connectors import REWARD, Connector, Pipeline
+from asyncrl.policies.connectors import REWARD, Connector, Pipeline, build_connectors
 from asyncrl.policies.custom import CustomEncoder
 from asyncrl.policies.distributions import ActionDistribution
-from asyncrl.policies.encoders import Encoder, build_encoder, cnns, describe_encoder
 from asyncrl.policies.heads import head_of, with_default_sizes
-from asyncrl.policies.layers import check_room_to_train, initialize
 from asyncrl.policies.lstm import STATE
-from asyncrl.policies.networks import CustomNetwork, Network
+from asyncrl.policies.networks import CustomNetwork, Encoder, Network, build_encoder, cnns, describe_encoder
 from asyncrl.policies.normalizer import Normalize, Statistics
 from asyncrl.policies.weights import SINGLE_POLICY, PolicySpec, PolicyWeights, Weights
 
@@ -62,10 +60,7 @@ class Policy(nn.Module):
         else:
             self.network = CustomNetwork(self.inputs, policy_spec, self.distribution.size, seed or 0)
         self._cnns = cnns(self.network)
-        own = (
-            build("connectors.policy_to_env", part, Connector).own_copy()
-            for part in policy_spec.connectors.policy_to_env
-        )
+        own = build_connectors("policy_to_env", policy_spec.connectors.policy_to_env, {})
         self.to_env = Pipeline([*own, *action_scalers(spec.action)])
         self.register_buffer("has_seen_masks", torch.tensor(False))
         self.register_buffer("randomness", torch.tensor(0.0))
@@ -106,7 +101,7 @@ class Policy(nn.Module):
 
         Pass `info` if the env puts its action mask there, `action_mask=env.action_masks()` if it has that
         method, and `reward` if the policy has the previous_reward connector. Raises `ValueError` if the
-        observation does not fit the env's space, or the mask allows nothing. A policy with memory needs
+        observation does not fit the env's space, or the mask allows nothing. A recurrent policy needs
         `reset` between episodes.
         """
         return self._player.act(observation, info, action_mask=action_mask, reward=reward, greedy=greedy)
@@ -116,7 +111,7 @@ class Policy(nn.Module):
         self._player.reset()
 
     def player(self) -> Player:
-        """An `act` and `reset` with a memory of their own, for playing several episodes at once."""
+        """An `act` and `reset` with a recurrent state of their own, for playing several episodes at once."""
         return Player(self)
 
     @cached_property
@@ -174,25 +169,25 @@ class Policy(nn.Module):
         """Those of a final normaliser, as they stand. They are empty if there are none yet."""
         return self._final_normalizers[0].statistics() if self._final_normalizers else {}
 
-    def initial_memory(self) -> Tensors:
+    def initial_state(self) -> Tensors:
         """What is carried from step to step, as it is at an episode's start, without the batch axis."""
-        memory = dict(self.from_env.memory)
+        state = dict(self.from_env.memory)
         if self.policy_spec.model.memory:
-            memory[STATE] = torch.zeros(2 * self.policy_spec.model.memory_size, dtype=torch.float32)
+            state[STATE] = torch.zeros(2 * self.policy_spec.model.memory_size, dtype=torch.float32)
         if self.from_env.looks_back:
-            memory |= {name: rows[0] for name, rows in to_tensors(blank_samples(self.spec.action)).items()}
-        return memory
+            state |= {name: rows[0] for name, rows in to_tensors(blank_samples(self.spec.action)).items()}
+        return state
 
     def forward(
-        self, observations: Tensors, masks: Tensor | None, rewards: Tensor | None, memory: Tensors
+        self, observations: Tensors, masks: Tensor | None, rewards: Tensor | None, state: Tensors
     ) -> tuple[Tensors, Tensors]:
-        """The most likely actions for a batch of raw observations, and the memory after them."""
-        inputs = observations | memory | ({} if rewards is None else {REWARD: rewards})
+        """The most likely actions for a batch of raw observations, and the recurrent state after them."""
+        inputs = observations | state | ({} if rewards is None else {REWARD: rewards})
         inputs |= self.from_env(inputs)
-        outputs, state = self.network(inputs, with_state=True)
+        outputs, lstm_state = self.network(inputs, with_state=True)
         samples = self.distribution.mode(self.distribution.masked(outputs, masks))
-        after = inputs | state | samples
-        return samples | self.to_env(samples), {name: after[name] for name in memory}
+        after = inputs | lstm_state | samples
+        return samples | self.to_env(samples), {name: after[name] for name in state}
 
     def choose(self, outputs: Tensor, random: np.random.Generator | None) -> Columns:
         """Samples for masked outputs: made with `random`, or else the most likely ones."""
@@ -236,10 +231,7 @@ class Policy(nn.Module):
 
 
 def _from_env(policy_spec: PolicySpec) -> list[Connector]:
-    parts = policy_spec.connectors.env_to_policy
-    connectors = [
-        build("connectors.env_to_policy", part, Connector, ENV_TO_POLICY).own_copy() for part in parts
-    ]
+    connectors = build_connectors("env_to_policy", policy_spec.connectors.env_to_policy, ENV_TO_POLICY)
     if policy_spec.model.normalize_observations and not any(isinstance(c, Normalize) for c in connectors):
         connectors.append(Normalize())
     for connector in connectors:

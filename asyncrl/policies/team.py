@@ -5,7 +5,7 @@ from typing import Any
 
 from asyncrl.policies.batched import Player
 from asyncrl.policies.policy import Policy
-from asyncrl.policies.weights import SNAPSHOT_MARK, PolicyWeights
+from asyncrl.policies.weights import PolicyWeights
 
 
 class Team(Mapping[str, Policy]):
@@ -14,7 +14,7 @@ class Team(Mapping[str, Policy]):
     def __init__(self, policies: PolicyWeights) -> None:
         self.version, self.roles = policies.version, policies.roles
         self._policies = policies
-        self._names = [name for name in policies.weights if SNAPSHOT_MARK not in name]
+        self._names = list(policies.own)
         self._restored: dict[str, Policy] = {}
         self._players: dict[str | None, Player] = {}
 
@@ -54,7 +54,7 @@ class Team(Mapping[str, Policy]):
         return self._policies
 
 
-def for_users(policies: PolicyWeights, *, multi_agent: bool) -> Policy | Team:
+def policy_or_team(policies: PolicyWeights, *, multi_agent: bool) -> Policy | Team:
     if multi_agent:
         return Team(policies)
     [weights] = policies.weights.values()

@@ -1,6 +1,6 @@
 """Policies as plain values, which can be published, sent and saved. Nobody changes one."""
 
-from typing import Any, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -11,8 +11,20 @@ from asyncrl.episodes.chunks import Columns
 
 SINGLE_POLICY = "policy"
 """The name of the one policy of a single-agent run."""
-SNAPSHOT_MARK = "@"
-"""In the name of a policy that only stands in for another, as an opponent: `player@12`."""
+
+
+class Opponent(NamedTuple):
+    """A policy that plays in place of the run's own, on the other side of a game. It never learns."""
+
+    name: str
+    source: int | Literal["random", "opponent"]
+    """The version of a self-play snapshot; or a random player; or one from `evaluation.opponent`."""
+
+    def __str__(self) -> str:
+        return f"{self.name}@{self.source}"
+
+
+PolicyKey = str | Opponent
 
 
 class PolicySpec(Struct, frozen=True):
@@ -58,11 +70,25 @@ class Weights(Struct, frozen=True, eq=False):
 
 
 class PolicyWeights(Struct, frozen=True, eq=False):
-    """All of a run's policies, by name, after `version` batches."""
+    """All of a run's policies, after `version` batches."""
 
     version: int
-    weights: dict[str, Weights]
+    weights: dict[PolicyKey, Weights]
     policy_spec: PolicySpec
     """For the policies of agents that have not been seen yet."""
     roles: dict[str, str] = {}
     """The policy of each of a multi-agent env's `possible_agents`."""
+
+    @property
+    def own(self) -> dict[str, Weights]:
+        """All but the opponents, by name."""
+        return {key: weights for key, weights in self.weights.items() if isinstance(key, str)}
+
+    @property
+    def snapshots(self) -> list[int]:
+        """The versions in the self-play pool, oldest first."""
+        return sorted({source for source in map(source_of, self.weights) if isinstance(source, int)})
+
+
+def source_of(key: PolicyKey) -> int | str | None:
+    return key.source if isinstance(key, Opponent) else None

@@ -45,9 +45,9 @@ class Dispatcher:
         algorithm = config.algorithm if type(config.algorithm) in ALGORITHMS.values() else PPO()
         evaluation = replace(config.evaluation, env=None, env_config={})
         self._config = replace(config, env=name_of(config.env), algorithm=algorithm, evaluation=evaluation)
-        self._env_factory = pack(launcher.source)
+        self._env_factory = pack(launcher.factory)
 
-    async def work(self, identities: EnvIdentities, channels: RunnerChannels) -> None:
+    async def run_training_runner(self, identities: EnvIdentities, channels: RunnerChannels) -> None:
         """Start one runner, and serve it until this is cancelled, or the runner fails."""
         start = Start(self._config, self._env_factory, identities, self._device, str(self._launcher.logs))
         try:
@@ -61,7 +61,7 @@ class Dispatcher:
             with anyio.move_on_after(self._config.faults.start_timeout_s):
                 await link.send(message)
             with (
-                channels.rate_limiter.account(asyncio.Event()) as steps,
+                channels.rate_limiter.register(asyncio.Event()) as steps,
                 ExitStack() as joined,
                 unwrapped_errors(),
             ):

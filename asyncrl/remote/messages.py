@@ -9,11 +9,10 @@ from asyncrl.envs.calls import EnvCall
 from asyncrl.envs.hosts.messages import EnvTraits
 from asyncrl.envs.identities import EnvIdentities
 from asyncrl.envs.spaces import EnvSpec
-from asyncrl.episodes.episode import End
-from asyncrl.episodes.results import EpisodeResult
+from asyncrl.episodes.episode import End, EpisodeResult
 from asyncrl.events import Event
 from asyncrl.live import SlotStatus
-from asyncrl.policies.weights import PolicyWeights
+from asyncrl.policies.weights import PolicyKey, PolicyWeights
 from asyncrl.runners.collector import EncodedRollout
 
 
@@ -41,7 +40,7 @@ class Instructions(Struct):
 
     policies: PolicyWeights | None = None
     """With only the weights that are new."""
-    unchanged: list[str] = []
+    unchanged: list[PolicyKey] = []
     """The policies whose weights are as before."""
     grants: int = 0
     grant_steps: int = 0

@@ -14,14 +14,14 @@ import anyio
 import uvloop
 
 from asyncrl.actors.thread import run_in_thread
+from asyncrl.envs.hosts.messages import PREFIX_BYTES
 from asyncrl.envs.hosts.process import ForkServer
 from asyncrl.errors import RunnerLost
 from asyncrl.remote import server
-from asyncrl.streams import forgive_lost_output
+from asyncrl.streams import ignore_lost_output
 
 # Not `-m`, and not multiprocessing: the user's script is never run again, so it needs no main guard.
 _START = "import sys; sys.path[:] = sys.argv[3:]; from asyncrl.remote.processes import main; main()"
-_LENGTH_BYTES = 8
 _READ_AHEAD_BYTES = 16 << 20
 _ORPHANS_S = 4.0
 
@@ -41,7 +41,7 @@ class _SocketLink:
         try:
             if self.writer.is_closing():
                 raise ConnectionError
-            self.writer.writelines([len(message).to_bytes(_LENGTH_BYTES), message])
+            self.writer.writelines([len(message).to_bytes(PREFIX_BYTES), message])
             await self.writer.drain()
         except ConnectionError:
             raise RunnerLost("the runner's process has exited") from None
@@ -49,7 +49,7 @@ class _SocketLink:
     async def receive(self) -> bytes:
         try:
             if self._size is None:
-                self._size = int.from_bytes(await self._reader.readexactly(_LENGTH_BYTES))
+                self._size = int.from_bytes(await self._reader.readexactly(PREFIX_BYTES))
             message = await self._reader.readexactly(self._size)
             self._size = None
         except (ConnectionError, asyncio.IncompleteReadError):
@@ -101,7 +101,7 @@ def main() -> None:
 
     for number in (signal.SIGTERM, signal.SIGHUP):  # a scheduler sends it to all, and the trainer stops first
         signal.signal(number, lambda *_: None)
-    forgive_lost_output()
+    ignore_lost_output()
     os.set_inheritable(int(sys.argv[2]), False)
     ForkServer.held_open = (int(sys.argv[2]),)
     uvloop.run(serve())

@@ -63,7 +63,7 @@ class RunnerProxy:
     def slots(self) -> list[SlotStatus]:
         return [replace(slot) for slot in self._slots]
 
-    async def ask(self, call: EnvCall) -> list[Any]:
+    async def call_envs(self, call: EnvCall) -> list[Any]:
         cloudpickle.dumps(call)  # here, so that an error is the caller's and not the runner's
         if self._is_stopping:
             return []

@@ -23,14 +23,13 @@ from asyncrl.compute.devices import choose_device, single_threaded
 from asyncrl.envs.calls import EnvCall
 from asyncrl.envs.hosts.launcher import Launcher
 from asyncrl.envs.hosts.pickling import unpack
-from asyncrl.episodes.episode import End
-from asyncrl.episodes.results import EpisodeResult
+from asyncrl.episodes.episode import End, EpisodeResult
 from asyncrl.errors import AsyncRLError, ConfigError, RunnerLost
 from asyncrl.events import Event
 from asyncrl.remote.messages import Instructions, Link, Report, Start
 from asyncrl.runners.collector import EncodedRollout
 from asyncrl.runners.rate_limiter import RateLimiter
-from asyncrl.runners.runner import RunnerChannels, RunnerHandle, work
+from asyncrl.runners.runner import RunnerChannels, RunnerHandle, run_training_runner
 
 _REPORT_S = 0.1
 _SLOTS_S = 0.4
@@ -95,7 +94,7 @@ class RunnerServer:
                 group.start_soon(self._report_regularly)
                 group.start_soon(trim_heap_regularly)
                 device = await run_in_thread(choose_device, start.device)
-                await work(start.config, launcher, device, start.identities, self._channels)
+                await run_training_runner(start.config, launcher, device, start.identities, self._channels)
 
     async def _receive_instructions(self, group: TaskGroup) -> None:
         channels = self._channels
@@ -103,9 +102,7 @@ class RunnerServer:
             assert isinstance(instructions, Instructions)
             if (policies := instructions.policies) is not None:
                 current = channels.policies.value
-                unchanged = (
-                    {name: current.weights[name] for name in instructions.unchanged} if current else {}
-                )
+                unchanged = {key: current.weights[key] for key in instructions.unchanged} if current else {}
                 channels.policies.publish(replace(policies, weights=unchanged | policies.weights))
             if instructions.grants and not channels.rate_limiter.has_started:
                 channels.rate_limiter.start(instructions.grant_steps, max_lag=-1, total_batches=None)
@@ -123,7 +120,7 @@ class RunnerServer:
 
     async def _run_call(self, call_id: int, call: EnvCall) -> None:
         try:
-            result: list[object] | Exception = await self._pool.ask(call) if self._pool else []
+            result: list[object] | Exception = await self._pool.call_envs(call) if self._pool else []
         except AsyncRLError as error:
             result = error
         self._report.call_results[call_id] = result
@@ -148,7 +145,7 @@ class RunnerServer:
             report.steps_held = max(0, channels.rate_limiter.env_steps - in_whole_grants)
             report.acting_s = channels.busy.seconds
             report.logged = channels.hooks.logged
-            restarts = [env.restarts for env in self._start.identities.identities]
+            restarts = [env.restarts for env in self._start.identities.members]
             if restarts != self._restarts:
                 report.restarts = self._restarts = restarts
             if pool is not None:

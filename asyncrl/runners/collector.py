@@ -16,11 +16,10 @@ from asyncrl.envs.shared_memory import STARTED
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.episodes.chunks import Array, Chunks, Columns, concatenate
 from asyncrl.episodes.codec import encode
-from asyncrl.episodes.episode import End, Episode
-from asyncrl.episodes.results import EpisodeResult
+from asyncrl.episodes.episode import End, Episode, EpisodeResult
 from asyncrl.policies.batched import BatchedPolicy, PolicyOutput
 from asyncrl.policies.policy import Policy
-from asyncrl.policies.weights import PolicyWeights, Weights
+from asyncrl.policies.weights import PolicyKey, PolicyWeights, Weights
 from asyncrl.runners.recorder import Recorder
 
 T = TypeVar("T")
@@ -99,7 +98,7 @@ class PolicyCollector:
 
     def __init__(
         self,
-        name: str,
+        key: PolicyKey,
         weights: Weights,
         version: int,
         recorder: Recorder,
@@ -108,7 +107,7 @@ class PolicyCollector:
     ) -> None:
         """With no `random`, it takes the most likely actions."""
         policy = Policy.restore(weights)
-        self.name, self.recorder = name, recorder
+        self._key, self.name, self.recorder = key, str(key), recorder
         self._weights, self._version = weights, version
         self._batched = BatchedPolicy(policy, len(recorder.latest))
         self._random = random
@@ -124,7 +123,7 @@ class PolicyCollector:
 
     async def load(self, policies: PolicyWeights) -> None:
         self._record_actions()
-        if (weights := policies.weights.get(self.name, self._weights)) is not self._weights:
+        if (weights := policies.weights.get(self._key, self._weights)) is not self._weights:
             await self._call(self._batched.policy.load, weights)
         self._weights, self._version = weights, policies.version
 

@@ -67,14 +67,8 @@ class CallbackEpisodes:
         outcomes = zip(results.slots.tolist(), results.outcomes.tolist(), strict=True)
         for row, (slot, outcome) in enumerate(outcomes):
             if outcome == STARTED:
-                episode = Episode(
-                    id=episode_ids.item(slot),
-                    observations=None,
-                    actions=None,
-                    rewards=np.zeros(0),
-                    env_index=first_env_index + slot,
-                    in_evaluation=self._in_evaluation,
-                )
+                episode = Episode.empty(episode_ids.item(slot), first_env_index + slot)
+                episode.in_evaluation = self._in_evaluation
                 self._builders[slot] = _EpisodeBuilder(episode, self._spec)
             self._builders[slot].observe(columns, row, _ENDS.get(outcome))
 

@@ -13,11 +13,10 @@ from asyncrl.envs.pool import EnvPool
 from asyncrl.envs.results import AgentResults, Results
 from asyncrl.envs.shared_memory import STARTED, TERMINATED
 from asyncrl.episodes.chunks import Array, Chunks, Columns
-from asyncrl.episodes.episode import OPEN, End, Episode
-from asyncrl.episodes.results import EpisodeResult
+from asyncrl.episodes.episode import OPEN, End, Episode, EpisodeResult
 from asyncrl.errors import ConfigError
 from asyncrl.policies.mapping import GameAssignment, PolicyMapper
-from asyncrl.policies.weights import SNAPSHOT_MARK, PolicyWeights, Weights
+from asyncrl.policies.weights import PolicyKey, PolicyWeights, Weights, source_of
 from asyncrl.runners.collector import PolicyCollector, Rollout
 from asyncrl.runners.recorder import Recorder
 
@@ -33,21 +32,20 @@ class MultiAgentCollector:
         recorder: Recorder,
         mapper: PolicyMapper,
         policies: PolicyWeights,
-        new_collector: Callable[[str, Weights, int, int], PolicyCollector],
+        new_collector: Callable[[PolicyKey, Weights, int, int], PolicyCollector],
     ) -> None:
-        """`new_collector` takes a policy's name and weights, their version, and a number of slots."""
+        """`new_collector` takes a policy's key and weights, their version, and a number of slots."""
         self.recorder = recorder
         self._pool, self._mapper, self._policies = pool, mapper, policies
         self._new_collector = new_collector
-        self._groups: dict[str, AgentSlots] = {}
+        self._groups: dict[PolicyKey, AgentSlots] = {}
         self._games: dict[int, _Game] = {}
 
     async def load(self, policies: PolicyWeights) -> None:
         self._policies = policies
-        for name, group in list(self._groups.items()):
-            is_snapshot = name.partition(SNAPSHOT_MARK)[2].isdecimal()
-            if is_snapshot and name not in policies.weights and group.is_empty:
-                del self._groups[name]  # a snapshot that has left the pool
+        for key, group in list(self._groups.items()):
+            if isinstance(source_of(key), int) and key not in policies.weights and group.is_empty:
+                del self._groups[key]  # a snapshot that has left the pool
             else:
                 await group.collector.load(policies)
 
@@ -113,13 +111,13 @@ class MultiAgentCollector:
             rollout.env_steps += chunks.steps
             rollout.episodes += chunks.episodes(lambda _: None, lambda _: None) if as_episodes else []
         by_id = {episode.id: episode for episode in rollout.episodes}
-        for name, group in self._groups.items():
+        for key, group in self._groups.items():
             for chunks, trajectories in group.pop_chunks(as_episodes=as_episodes):
-                if self._mapper.learns(name):
-                    rollout.chunks.append((name, group.codec.spec, chunks))
+                if self._mapper.learns(key):
+                    rollout.chunks.append((group.collector.name, group.codec.spec, chunks))
                 for owner, trajectory in trajectories:
                     if owner.episode_id not in by_id:  # its env step is still held
-                        by_id[owner.episode_id] = owner.empty_episode()
+                        by_id[owner.episode_id] = Episode.empty(owner.episode_id, owner.env_index)
                         rollout.episodes.append(by_id[owner.episode_id])
                     by_id[owner.episode_id].trajectories.append(trajectory)
         yield rollout
@@ -127,11 +125,11 @@ class MultiAgentCollector:
     def _record_agents(self, results: AgentResults) -> None:
         by_group: defaultdict[AgentSlots, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
         joined, left = [], []
-        for row, (slot, step) in enumerate(zip(results.rows.slots.tolist(), results.turns, strict=True)):
+        for row, (slot, step) in enumerate(zip(results.rows.slots.tolist(), results.steps, strict=True)):
             game = self._games[slot]
             if step.outcome == STARTED:
-                joined.append((slot, self._add_agent(game, step, results.kind)))
-            agent = game.agents[step.life]
+                joined.append((slot, self._add_agent(game, step, results.codec)))
+            agent = game.agents[step.agent_number]
             agent.episode_return += step.reward
             rows, agent_slots = by_group[agent.group]
             rows.append(row)
@@ -141,7 +139,7 @@ class MultiAgentCollector:
             else:
                 left.append((game, agent))
         for group, (rows, agent_slots) in by_group.items():
-            part = results.rows if len(by_group) == 1 else results.rows.take(np.array(rows))
+            part = results.rows if len(by_group) == 1 else results.rows.select(np.array(rows))
             group.collector.record(replace(part, slots=np.array(agent_slots)))
         for slot, agent in joined:
             episode_id = self._games[slot].assignment.episode_id
@@ -155,22 +153,22 @@ class MultiAgentCollector:
             game.add_return(agent, agent.episode_return)
 
     def _add_agent(self, game: "_Game", step: AgentStep, codec: AgentCodec) -> "_Agent":
-        name = self._mapper.policy_for(game.assignment, step.agent, codec.spec)
-        if name not in self._groups:
+        key = self._mapper.policy_for(game.assignment, step.agent, codec.spec)
+        if key not in self._groups:
             if len(self._groups) >= _MAX_POLICIES:
                 raise ConfigError(
                     f"multi_agent.policy_mapping has given over {_MAX_POLICIES} policies: share some"
                 )
-            policies = self._policies if name in self._policies.weights else game.assignment.policies
-            weights = self._mapper.weights_for(name, codec.spec, policies)
-            collector = self._new_collector(name, weights, self._policies.version, self._pool.size)
+            policies = self._policies if key in self._policies.weights else game.assignment.policies
+            weights = self._mapper.weights_for(key, codec.spec, policies)
+            collector = self._new_collector(key, weights, self._policies.version, self._pool.size)
             policy_codec = codec if weights.spec == codec.spec else AgentCodec(weights.spec)
-            self._groups[name] = AgentSlots(collector, policy_codec)
-        group = self._groups[name]
+            self._groups[key] = AgentSlots(collector, policy_codec)
+        group = self._groups[key]
         if group.codec.key != codec.key:
             difference = group.codec.spec.difference(codec.spec)
-            raise ConfigError(f"the agent {step.agent!r} does not suit the policy {name!r}: {difference}")
-        game.agents[step.life] = agent = _Agent(step.life, step.agent, group, group.acquire())
+            raise ConfigError(f"the agent {step.agent!r} does not suit the policy {str(key)!r}: {difference}")
+        game.agents[step.agent_number] = agent = _Agent(step.agent_number, step.agent, group, group.acquire())
         return agent
 
     def _end_games(self, slots: Array) -> Iterator["_Agent"]:
@@ -187,11 +185,6 @@ class _Owner(Struct, gc=False):
     episode_id: int
     env_index: int
     agent: str
-
-    def empty_episode(self) -> Episode:
-        return Episode(
-            id=self.episode_id, observations=None, actions=None, rewards=np.zeros(0), env_index=self.env_index
-        )
 
 
 class AgentSlots:

@@ -10,8 +10,9 @@ import numpy as np
 from asyncrl.actors.thread import WorkerThread
 from asyncrl.compute.tensors import to_arrays, to_tensors
 from asyncrl.config import ReplaySettings
-from asyncrl.envs.spaces import MASK_KEY, ChoiceLeaf, EnvSpec, Space
-from asyncrl.envs.validation import ValueCheck, flat_mask
+from asyncrl.envs.results import ValueCheck
+from asyncrl.envs.spaces import MASK_KEY, DiscreteLeaf, EnvSpec, Space
+from asyncrl.envs.validation import flat_mask
 from asyncrl.episodes.chunks import MASKS, Array, Chunks, Columns, concatenate, join_columns, take
 from asyncrl.episodes.episode import OPEN, Episode
 from asyncrl.episodes.recording import read_columns
@@ -36,7 +37,7 @@ async def play_back(settings: ReplaySettings, first_episode_id: int, channels: R
     policies = await channels.policies.get()
     wake = asyncio.Event()
     reader = _Reader(settings, channels.rate_limiter.batch_steps, policies, first_episode_id)
-    with WorkerThread("playback") as thread, channels.rate_limiter.account(wake) as steps:
+    with WorkerThread("playback") as thread, channels.rate_limiter.register(wake) as steps:
         while True:
             while not channels.rate_limiter.allowance:
                 wake.clear()
@@ -145,6 +146,6 @@ def _in_dtypes(columns: Columns, space: Space, mismatch: str) -> Columns:
         if leaf.name not in columns or columns[leaf.name].shape[1:] != leaf.shape:
             found = ", ".join(f"{key} of shape {c.shape[1:]}" for key, c in columns.items() if key != MASKS)
             raise ConfigError(f"{mismatch}: expected {leaf.name} of shape {leaf.shape}, found {found}")
-        if isinstance(leaf, ChoiceLeaf) and (columns[leaf.name] % 1).any():
+        if isinstance(leaf, DiscreteLeaf) and (columns[leaf.name] % 1).any():
             raise ConfigError(f"{mismatch}: expected whole numbers for {leaf.name}")
     return {leaf.name: columns[leaf.name].astype(leaf.dtype, copy=False) for leaf in space.leaves}

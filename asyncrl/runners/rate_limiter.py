@@ -65,7 +65,7 @@ class RateLimiter:
         return missing if self._held >= missing and self._sent < self._total else 0
 
     @contextmanager
-    def account(self, wake: asyncio.Event) -> Iterator[RunnerSteps]:
+    def register(self, wake: asyncio.Event) -> Iterator[RunnerSteps]:
         """Count a runner's steps. Those still unsent at the end are lost, and may be issued again."""
         runner = RunnerSteps(wake)
         self._runners.append(runner)

@@ -25,13 +25,12 @@ from asyncrl.envs.results import Results
 from asyncrl.envs.shared_memory import NO_SEED, STARTED, TERMINATED
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.episodes.chunks import Array
-from asyncrl.episodes.episode import End
-from asyncrl.episodes.results import EpisodeResult
+from asyncrl.episodes.episode import End, EpisodeResult
 from asyncrl.errors import ConfigError
 from asyncrl.events import Event
 from asyncrl.live import SlotStatus
 from asyncrl.policies.mapping import PolicyMapper
-from asyncrl.policies.weights import SINGLE_POLICY, PolicyWeights, Weights
+from asyncrl.policies.weights import SINGLE_POLICY, PolicyKey, PolicyWeights, Weights
 from asyncrl.runners.collector import Collector, EncodedRollout, InferenceThread, PolicyCollector, Rollout
 from asyncrl.runners.episode_hooks import CallbackEpisodes, EpisodeHooks
 from asyncrl.runners.multi_agent import MultiAgentCollector
@@ -68,10 +67,11 @@ class Runner:
         self.listener: EpisodeListener | None = None
         self.states = np.full(pool.size, DOWN, np.uint8)
         self.lockstep = config.deterministic
-        self.is_vector = pool.spec.width > 1
-        """Whether each env has several slots, which can only be seeded and stepped together."""
         self.is_waiting = self._has_submitted = False
-        self._env_slots = np.arange(pool.size).reshape(-1, pool.spec.width)
+        self._env_slots = pool.spec.slot_map.by_instance(np.arange(pool.size))
+        self._env_of = pool.spec.slot_map.instance_of(np.arange(pool.size))
+        self.is_vector = len(self._env_slots) < pool.size
+        """Whether each env has several slots, which can only be seeded and stepped together."""
         episodes = self.recorder.callback_episodes
         self._episode_hooks = episodes and EpisodeHooks(hooks, episodes)
         self._returns = np.zeros(pool.size)
@@ -95,8 +95,8 @@ class Runner:
         self._has_submitted = False
         self.is_waiting = True
         await self.pool.wait()
-        while not self.pool.failed and (self.pool.gathering or (self.lockstep and not self.pool.settled)):
-            if not self.pool.gathering:
+        while not self.pool.failed and (self.pool.starting or (self.lockstep and not self.pool.settled)):
+            if not self.pool.starting:
                 self.pool.submit()
             await self.pool.wait()
         self.is_waiting = False
@@ -115,11 +115,11 @@ class Runner:
 
     def whole_envs(self, mask: Array) -> Array:
         """Widen a mask over the slots to all the slots of each env that it touches."""
-        return mask[self._env_slots].any(1).repeat(self.pool.spec.width) if self.is_vector else mask
+        return np.isin(self._env_of, self._env_of[mask]) if self.is_vector else mask
 
     def slots_by_env(self, mask: Array) -> Array:
         """A row of slots for each env in a mask of whole envs."""
-        return self._env_slots.compress(mask[:: self.pool.spec.width], 0)
+        return self._env_slots.compress(mask[self._env_slots[:, 0]], 0)
 
     def reset(self, slots: Array, seeds: Array | int = NO_SEED) -> None:
         if len(slots):
@@ -135,10 +135,10 @@ class Runner:
         if len(waiting) <= limit:
             return waiting
         chosen = waiting[np.argsort(self.recorder.latest[waiting])[:limit]]
-        if (width := self.pool.spec.width) == 1:
+        if not self.is_vector:
             return chosen
-        begun = np.concatenate([chosen, self.slots(STEPPING)]) // width
-        return waiting[np.isin(waiting // width, begun)]
+        begun = self._env_of[np.concatenate([chosen, self.slots(STEPPING)])]
+        return waiting[np.isin(self._env_of[waiting], begun)]
 
     async def act(self, slots: Array) -> None:
         """Choose actions for these slots, and submit every queued command."""
@@ -249,7 +249,7 @@ class Runner:
 
 
 @asynccontextmanager
-async def open_runner(
+async def open_pool_runner(
     config: Config,
     identities: EnvIdentities,
     pool: EnvPool,
@@ -271,10 +271,10 @@ async def open_runner(
         episodes = CallbackEpisodes(spec, in_evaluation=pool.in_evaluation) if hooks.wants_episodes else None
         return Recorder(spec.action, slots, first_id, pool.first_slot, episodes)
 
-    def new_collector(name: str, weights: Weights, version: int, slots: int) -> PolicyCollector:
-        explores = not greedy or (mapper is not None and mapper.is_random(name))
+    def new_collector(key: PolicyKey, weights: Weights, version: int, slots: int) -> PolicyCollector:
+        explores = not greedy or (mapper is not None and mapper.is_random(key))
         recorder = new_recorder(weights.spec, slots)
-        return PolicyCollector(name, weights, version, recorder, thread, random if explores else None)
+        return PolicyCollector(key, weights, version, recorder, thread, random if explores else None)
 
     with WorkerThread("inference") as worker:
         thread = InferenceThread(device, worker)
@@ -334,7 +334,7 @@ class RunnerHandle(Protocol):
 
     def slots(self) -> list[SlotStatus]: ...
 
-    async def ask(self, call: EnvCall) -> list[Any]: ...
+    async def call_envs(self, call: EnvCall) -> list[Any]: ...
 
 
 @dataclass
@@ -354,7 +354,7 @@ class RunnerChannels:
     sent: int = 0
 
 
-async def work(
+async def run_training_runner(
     config: Config, launcher: Launcher, device: torch.device, envs: EnvIdentities, channels: RunnerChannels
 ) -> None:
     """Open a training runner and its envs, and run it until it is cancelled or fails."""
@@ -362,7 +362,7 @@ async def work(
         pool.allow_interruptions()
         with channels.join(pool):
             policies = await channels.policies.get()
-            async with open_runner(config, envs, pool, policies, device, channels.hooks) as runner:
+            async with open_pool_runner(config, envs, pool, policies, device, channels.hooks) as runner:
                 runner.listener = channels.listener
                 try:
                     await _training_loop(runner, channels)
@@ -373,7 +373,7 @@ async def work(
 async def _training_loop(runner: Runner, channels: RunnerChannels) -> None:
     recorder, limiter, gate = runner.recorder, channels.rate_limiter, channels.gate
     as_episodes = channels.hooks.wants("on_sample_end")
-    with limiter.account(runner.pool.wake) as steps:
+    with limiter.register(runner.pool.wake) as steps:
         while True:
             channels.busy.set(False)
             await runner.wait()

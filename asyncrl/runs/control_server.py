@@ -10,7 +10,7 @@ import msgspec
 
 from asyncrl.actors.thread import WorkerThread
 from asyncrl.live import STATUS_FILE, Command, CommandInbox, Status
-from asyncrl.runs.usage import UsageMeter
+from asyncrl.runs.progress import UsageMeter
 
 _INTERVAL_S = 0.5
 _MANY_SLOTS = 256

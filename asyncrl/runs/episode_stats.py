@@ -12,8 +12,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from asyncrl.episodes.episode import End
-from asyncrl.episodes.results import EpisodeResult
+from asyncrl.episodes.episode import End, EpisodeResult
 from asyncrl.events import EnvFault, EnvRestart, Event, RunnerRestart
 from asyncrl.live import SlotStatus
 

@@ -6,7 +6,7 @@ import anyio
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
-from asyncrl.episodes.results import EvaluationRank
+from asyncrl.episodes.episode import EvaluationRank
 from asyncrl.events import EvaluationResult, RunWarning
 from asyncrl.learner import LearnerState
 from asyncrl.runs.plan import RunPlan
@@ -50,7 +50,7 @@ class EvaluationScheduler:
         if rank is not None:
             self.last = result
             # On a tie the later policy wins: a return at its ceiling hides that it has grown more robust.
-            if self._may_replace_best and (self._best is None or rank.matches(self._best)):
+            if self._may_replace_best and (self._best is None or rank.is_at_least(self._best)):
                 self._best = rank
                 result = replace(result, best=True)
         self._run.emit(result)

@@ -57,9 +57,8 @@ class RunFolder:
             write_atomically(current, record)
 
     def write_summary(self, summary: Summary) -> None:
-        write_atomically(
-            self.path / "summary.json", msgspec.json.format(msgspec.json.encode(summary)) + b"\n"
-        )
+        text = msgspec.json.format(msgspec.json.encode(summary))
+        write_atomically(self.path / "summary.json", text + b"\n")
 
     def append_events(self, events: Sequence[Event]) -> None:
         with (self.path / "events.jsonl").open("a+b") as log:

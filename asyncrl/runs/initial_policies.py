@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from asyncrl.config import Config
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.errors import ConfigError
-from asyncrl.policies.mapping import OPPONENT, RANDOM, PolicyMapper, only_fit, policy_seed
+from asyncrl.policies.mapping import RANDOM, PolicyMapper, only_matching, policy_seed
 from asyncrl.policies.policy import Policy
-from asyncrl.policies.weights import SINGLE_POLICY, SNAPSHOT_MARK, PolicySpec, PolicyWeights, Weights
+from asyncrl.policies.weights import SINGLE_POLICY, Opponent, PolicyKey, PolicySpec, PolicyWeights, Weights
 from asyncrl.runners.runner import check_single_agent
 from asyncrl.runs.checkpoints.files import find_checkpoint
 from asyncrl.runs.checkpoints.saving import policies_from
@@ -39,13 +39,13 @@ def initial_policies(config: Config, spec: EnvSpec, resumed: PolicyWeights | Non
     return replace(policies, weights=weights, roles=roles)
 
 
-def evaluation_opponents(config: Config) -> dict[str, Weights]:
+def evaluation_opponents(config: Config) -> dict[PolicyKey, Weights]:
     """Blocks on the disk."""
     source = config.evaluation.opponent
     if source is None or source == RANDOM or source in config.multi_agent.frozen:
         return {}
     loaded = _load(config, "evaluation.opponent", source)
-    return {f"{name}{SNAPSHOT_MARK}{OPPONENT}": weights for name, weights in loaded.items()}
+    return {Opponent(name, "opponent"): weights for name, weights in loaded.items()}
 
 
 def _check_roles(
@@ -82,18 +82,14 @@ def _frozen_policy(config: Config, name: str, spec: EnvSpec | None) -> Weights:
         return loaded.get(name) or next(iter(loaded.values()))
     if spec is None:
         raise ConfigError(f"{setting} has the policies {list(loaded)}: give yours the name of one")
-    return only_fit(loaded, spec, setting)
+    return only_matching(loaded.values(), spec, setting)
 
 
 def _load(config: Config, setting: str, path: str) -> dict[str, Weights]:
     try:
         stored = find_checkpoint(Path(path).expanduser(), best=False, warn=warnings.warn)
-        weights = policies_from(stored, config).weights
+        weights = policies_from(stored, config).own
     except ConfigError as error:
         hint = "" if Path(path).expanduser().exists() else f'; for a random player, write "{RANDOM}"'
         raise ConfigError(f"{setting}: {error}{hint}") from None
-    return {
-        name: replace(w, spec=replace(w.spec, width=1))
-        for name, w in weights.items()
-        if SNAPSHOT_MARK not in name
-    }
+    return {name: replace(w, spec=w.spec.of_one_env) for name, w in weights.items()}

@@ -13,13 +13,13 @@ from msgspec.structs import replace
 from asyncrl.actors.supervisor import unwrapped_errors
 from asyncrl.actors.thread import WorkerThread, run_in_thread
 from asyncrl.config import Config
+from asyncrl.envs.hosts.launcher import Launchers
 from asyncrl.errors import AsyncRLError, ConfigError
 from asyncrl.events import Event, RunEnd, RunWarning, StopReason, Summary
 from asyncrl.machine import explained_file_limit
 from asyncrl.runs.checkpoints.resuming import read_history
 from asyncrl.runs.event_bus import EventBus
 from asyncrl.runs.folder import RunFolder, open_run_folder
-from asyncrl.runs.launchers import Launchers
 from asyncrl.runs.writers import TensorBoardLog
 
 if TYPE_CHECKING:

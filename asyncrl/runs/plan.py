@@ -25,7 +25,7 @@ from asyncrl.learner import Learner, LearnerState, open_learner
 from asyncrl.machine import free_bytes
 from asyncrl.policies.heads import with_default_sizes
 from asyncrl.policies.policy import Policy
-from asyncrl.policies.weights import SINGLE_POLICY, PolicySpec, PolicyWeights, Weights
+from asyncrl.policies.weights import SINGLE_POLICY, PolicyKey, PolicySpec, PolicyWeights, Weights
 from asyncrl.runs.checkpoints.resuming import History, check_spaces, with_stored_sizes
 from asyncrl.runs.checkpoints.saving import learner_state_from
 from asyncrl.runs.initial_policies import evaluation_opponents, initial_policies
@@ -49,7 +49,7 @@ class RunPlan(Struct):
     """The config as TOML."""
     changes: "Changes"
     state: LearnerState
-    opponents: dict[str, Weights]
+    opponents: dict[PolicyKey, Weights]
     envs: int
     step_bytes: int
     problem: str | None
@@ -79,14 +79,12 @@ class RunPlan(Struct):
             advice = "Raise that to go on, or use another run_dir to start afresh"
             yield RunWarning(message=f"nothing was left to train: {done}. {advice}")
         elif getattr(algorithm, "warmup_steps", 0) >= (budget or math.inf):
-            yield RunWarning(
-                message="nothing will be trained: stop.env_steps is within algorithm.warmup_steps"
-            )
+            message = "nothing will be trained: stop.env_steps is within algorithm.warmup_steps"
+            yield RunWarning(message=message)
         is_on_policy = not isinstance(algorithm, ReplaySettings)
         if is_on_policy and algorithm.steps_in_batch < _MIN_STEPS_PER_ENV * self.envs:
-            yield Note(
-                message="algorithm.batch_steps leaves each env so few steps that advantages cannot look ahead"
-            )
+            message = "algorithm.batch_steps leaves each env so few steps that advantages cannot look ahead"
+            yield Note(message=message)
         for message in unused_settings(self.config):
             yield Note(message=message)
 
@@ -182,7 +180,7 @@ def measure_run(config: Config, spec: EnvSpec, traits: EnvTraits, *, atari: bool
 def _training_envs(config: Config, spec: EnvSpec) -> int:
     """This differs from `runners.num_envs` where VectorEnvs do not fit into that."""
     by_runner = [] if config.algorithm.plays_back else EnvIdentities.for_training(config, config.seed)
-    return sum(len(identities.slots(spec.width)) for identities in by_runner)
+    return sum(len(identities.slots(spec.slot_map)) for identities in by_runner)
 
 
 def _resolve_config(
@@ -192,9 +190,8 @@ def _resolve_config(
     config = with_stored_sizes(config, history.latest)
     given = _with_earlier_sizes(config, _settings_by_path(history.settings))
     policy_spec = PolicySpec.of(config, measures_scales=history.measures_scales)
-    images = any(
-        policy_spec.observed(agent.observation).has_images for agent in (spec.agents or {"": spec}).values()
-    )
+    specs = spec.agents.values() if spec.agents else [spec]
+    images = any(policy_spec.observed(each.observation).has_images for each in specs)
     envs, agents = _training_envs(config, spec), traits.agents_at_once
     algorithm = given.resolved_algorithm(images=images, atari=atari, envs=envs, agents=agents)
     if spec.agents is None:
@@ -235,9 +232,8 @@ def _with_earlier_sizes(config: Config, earlier: dict[str, Any]) -> Config:
         return config
     unset = [key for key in ("batch_steps", "minibatch_size") if getattr(algorithm, key, 0) is None]
     with suppress(ConfigError):  # a minibatch that has been given since may not fit
-        return replace(
-            config, algorithm=replace(algorithm, **{key: earlier.get(f"algorithm.{key}") for key in unset})
-        )
+        sizes = {key: earlier.get(f"algorithm.{key}") for key in unset}
+        return replace(config, algorithm=replace(algorithm, **sizes))
     return config
 
 

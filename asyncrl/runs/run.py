@@ -11,6 +11,7 @@ from asyncrl.actors.thread import run_in_thread
 from asyncrl.callbacks import Hooks
 from asyncrl.config import Config
 from asyncrl.envs.fault_reports import fatal
+from asyncrl.envs.hosts.launcher import Launchers
 from asyncrl.errors import EnvError
 from asyncrl.evaluation.evaluator import Evaluator
 from asyncrl.events import EvaluationResult, Event, StopReason, Summary
@@ -19,7 +20,6 @@ from asyncrl.runs.checkpoints.resuming import History
 from asyncrl.runs.episode_stats import Counts, EpisodeStats
 from asyncrl.runs.event_bus import EventBus
 from asyncrl.runs.folder import RunFolder
-from asyncrl.runs.launchers import Launchers
 from asyncrl.runs.plan import RunPlan, plan_run
 from asyncrl.runs.runner_group import RunnerGroup
 from asyncrl.seeding import Stream, derive_seed
@@ -69,10 +69,9 @@ class Run:
     async def plan(self) -> RunPlan:
         """Wait until the runners have built an env, and resolve the config for it."""
         spec = await self.runner_group.spec.get()
-        atari = self.launchers.training.source.is_atari
-        return await run_in_thread(
-            partial(plan_run, self._config, spec, self.runner_group.traits, self.history, atari=atari)
-        )
+        atari = self.launchers.training.factory.is_atari
+        traits = self.runner_group.traits
+        return await run_in_thread(partial(plan_run, self._config, spec, traits, self.history, atari=atari))
 
     def check_envs_have_stepped(self) -> None:
         """Raises `EnvError` if not: `stop.seconds` may run out before the envs could be given up on."""

@@ -19,6 +19,7 @@ from asyncrl.actors.thread import run_in_thread
 from asyncrl.callbacks import Hooks
 from asyncrl.config import Config, ReplaySettings
 from asyncrl.envs.calls import EnvCall, set_attribute
+from asyncrl.envs.hosts.launcher import Launchers
 from asyncrl.envs.hosts.messages import EnvTraits
 from asyncrl.envs.identities import EnvIdentities
 from asyncrl.envs.pool import open_pool
@@ -33,9 +34,8 @@ from asyncrl.remote.processes import open_process
 from asyncrl.runners.collector import EncodedRollout
 from asyncrl.runners.playback import check_recording, play_back
 from asyncrl.runners.rate_limiter import RateLimiter
-from asyncrl.runners.runner import RunnerChannels, RunnerHandle, runner_class, work
+from asyncrl.runners.runner import RunnerChannels, RunnerHandle, run_training_runner, runner_class
 from asyncrl.runs.episode_stats import EpisodeStats
-from asyncrl.runs.launchers import Launchers
 from asyncrl.seeding import Stream, derive_seed
 
 _ATTEMPTS = 3
@@ -107,11 +107,11 @@ class RunnerGroup:
         config, launcher = self._config, self._launchers.training
         if isinstance(config.algorithm, ReplaySettings) and config.algorithm.plays_back:
             await self._play_back(config.algorithm)
-        run_runner: RunRunner = partial(work, config, launcher, self._device)
+        run_runner: RunRunner = partial(run_training_runner, config, launcher, self._device)
         on_ray = config.runners.placement == "ray"
         if config.runners.placement != "task":
             open_link: OpenLink = cluster.open_actor if on_ray else open_process
-            run_runner = Dispatcher(config, launcher, self._device, open_link).work
+            run_runner = Dispatcher(config, launcher, self._device, open_link).run_training_runner
         async with cluster.connected() if on_ray else nullcontext(), anyio.create_task_group() as group:
             for identities in self._channels:
                 group.start_soon(self._supervise, identities, run_runner)
@@ -130,12 +130,9 @@ class RunnerGroup:
             self._emit(RunnerRestart.after(error, worker_index=worker_index))
 
         try:
-            await supervise(
-                partial(run_runner, identities, self._channels[identities]),
-                progress=lambda: self._channels[identities].sent,
-                on_restart=on_restart,
-                attempts=_ATTEMPTS,
-            )
+            channels = self._channels[identities]
+            run = partial(run_runner, identities, channels)
+            await supervise(run, progress=lambda: channels.sent, on_restart=on_restart, attempts=_ATTEMPTS)
         except RunnerLost as error:
             raise RunnerLost(f"runner {worker_index} was lost {_ATTEMPTS} times in a row: {error}") from None
         except EnvError as error:
@@ -174,7 +171,7 @@ class RunnerGroup:
         self.traits = runner.traits
         self.spec.publish(runner.spec)
         self.runners.append(runner)
-        self._order.join(slots := identities.slots(runner.spec.width))
+        self._order.join(slots := identities.slots(runner.spec.slot_map))
         try:
             yield
         finally:
@@ -210,7 +207,7 @@ class Curriculum:
                 raise
 
     async def _call_all(self, call: EnvCall) -> list[Any]:
-        return [result for runner in list(self._runners) for result in await runner.ask(call)]
+        return [result for runner in list(self._runners) for result in await runner.call_envs(call)]
 
     async def set_value(self, name: str, value: Any) -> None:
         await self.run(partial(set_attribute, name, value), keep_as=name)

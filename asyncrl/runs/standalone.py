@@ -17,7 +17,7 @@ from asyncrl.evaluation.evaluator import Evaluator
 from asyncrl.evaluation.round import EvaluationObservers
 from asyncrl.events import EvaluationResult, Event
 from asyncrl.policies.weights import PolicyWeights
-from asyncrl.runners.runner import open_runner
+from asyncrl.runners.runner import open_pool_runner
 from asyncrl.runners.sampling import Sampler
 from asyncrl.runs.initial_policies import evaluation_opponents, initial_policies
 
@@ -37,7 +37,7 @@ async def open_sampler(
     with single_threaded():
         async with open_pool(config, identities, launcher, _ignore) as pool:
             policies = policies or initial_policies(config, pool.spec)
-            async with open_runner(config, identities, pool, policies, device, hooks) as runner:
+            async with open_pool_runner(config, identities, pool, policies, device, hooks) as runner:
                 yield Sampler(runner)
 
 
@@ -52,7 +52,7 @@ async def evaluate_once(
     hooks = Hooks(config.callbacks)
     device = await run_in_thread(choose_device, config.device)
     evaluator = Evaluator(config, launcher, device, config.seed, hooks, emit)
-    evaluator.audience = observers or EvaluationObservers()
+    evaluator.observers = observers or EvaluationObservers()
     evaluator.opponents = await run_in_thread(evaluation_opponents, config)
     with single_threaded(), unwrapped_errors():
         async with anyio.create_task_group() as group:

@@ -16,7 +16,7 @@ from asyncrl.events import EvaluationResult, Event, Note, RunWarning, StopReason
 from asyncrl.learner import Learner, open_learner
 from asyncrl.live import Command
 from asyncrl.policies.policy import Policy
-from asyncrl.policies.team import Team, for_users
+from asyncrl.policies.team import Team, policy_or_team
 from asyncrl.runs.checkpoints.checkpointer import Checkpointer
 from asyncrl.runs.control_server import ControlServer
 from asyncrl.runs.evaluations import EvaluationScheduler
@@ -72,14 +72,13 @@ class Training:
             run, plan, self.checkpointer.save_best, partial(self.stop, "eval_return")
         )
         run.stats.set_target(plan.config.stop.episode_return, partial(self.stop, "episode_return"))
-        self._updating = asyncio.Lock()
         self._cached_policy: Policy | Team | None = None
 
     @property
     def policy(self) -> Policy | Team:
         policies = self.learner.state.policies
         if self._cached_policy is None or self._cached_policy.version != policies.version:
-            self._cached_policy = for_users(policies, multi_agent=self._plan.spec.agents is not None)
+            self._cached_policy = policy_or_team(policies, multi_agent=self._plan.spec.agents is not None)
         return self._cached_policy
 
     async def start(self, learning: TaskGroup, background: TaskGroup) -> None:
@@ -143,7 +142,7 @@ class Training:
 
     async def pause(self) -> None:
         self.runner_group.gate.hold("pause")
-        async with self._updating:
+        async with self.learner.updating:
             self._clock.set(self._run.stop_reason is None and not self.runner_group.paused)
         await self.runner_group.wait_until_idle()
 
@@ -160,17 +159,12 @@ class Training:
         return self._run.summary(self._run.stop_reason, self.learner.state.updates, self._evaluations.last)
 
     async def _update_loop(self, background: TaskGroup) -> None:
-        total = self._plan.batches
+        runners, total = self.runner_group, self._plan.batches
         has_reported = False
         for number in itertools.count(1) if total is None else range(1, total + 1):
-            batch = await self.learner.next_batch(self.runner_group.queue)
-            if self._plan.config.record:
-                await self._recordings.add(batch)
-            await self.runner_group.gate.wait()
-            async with self._updating:
-                await self.learner.update(batch)
-                self.runner_group.policies.publish(self.learner.state.policies)
-                self.runner_group.rate_limiter.advance()
+            await self.learner.train_on_next_batch(runners.queue, runners.gate, self._recordings.add)
+            runners.policies.publish(self.learner.state.policies)
+            runners.rate_limiter.advance()
             await self._run.hooks.fire("on_update_end", self._reporter.update())
             if number == total or not self._reporter.has_updated:
                 continue

@@ -123,4 +123,4 @@ class TrainingRecordings(Recordings):
 
     def _truncate(self, size: int) -> bool:
         self._has_stopped = True
-        return sum(writer.take_back(size // len(self._writers)) for writer in self._writers.values()) > 0
+        return sum(writer.truncate(size // len(self._writers)) for writer in self._writers.values()) > 0

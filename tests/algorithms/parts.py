@@ -47,9 +47,7 @@ def random_chunks(learner, steps, seed=0):
     random, policy = np.random.default_rng(seed), learner.policy
     observations = random.normal(size=(steps + 1, 1)).astype("f")
     chunks = make_chunks([steps], [None], observations, random.normal(size=steps))
-    state = {
-        name: np.zeros((steps + 1, *value.shape), "f") for name, value in policy.initial_memory().items()
-    }
+    state = {name: np.zeros((steps + 1, *value.shape), "f") for name, value in policy.initial_state().items()}
     samples = chunks.samples if policy.spec.mask_size else {"action": observations[1:].clip(-1, 1)}
     return replace(chunks, inputs=state, samples=samples)
 

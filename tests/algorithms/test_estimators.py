@@ -1,9 +1,9 @@
 import pytest
 import torch
-from asyncrl.algorithms.schedules import annealed, value_at
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
+from asyncrl import Config
+from asyncrl.algorithms.algorithm import value_at
 from asyncrl.algorithms.estimators import discounted_sums, gae, vtrace
 
 
@@ -45,8 +45,9 @@ def test_gae_with_lambda_one_is_the_bootstrapped_return(steps):
 
 def test_schedules():
     assert [value_at(((100, 1.0), (200, 0.0)), steps) for steps in (0, 150, 999)] == [1, 0.5, 0]
-    assert value_at(annealed(0.4, 100), 75) == pytest.approx(0.1)
-    assert value_at(annealed(0.4, None), 75) == 0.4
+    for stop, expected in (({"env_steps": 100}, 0.1), ({"seconds": 1}, 0.4)):
+        config = Config(env="CartPole-v1", algorithm={"learning_rate": 0.4}, stop=stop)
+        assert value_at(config.learning_rate_schedule, 75) == pytest.approx(expected)
 
 
 def test_vtrace_by_hand():

@@ -5,8 +5,7 @@ import tracemalloc
 import numpy as np
 import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from msgspec.structs import asdict, replace
 
 from asyncrl import ConfigError, End, Episode

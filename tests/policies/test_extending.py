@@ -69,7 +69,7 @@ def test_the_lstms_state_is_carried_across_chunks_and_cleared_at_ends_and_restar
         assert not states[is_first].any()
         assert states[observations[:, 3] > 1].any(1).all()
         inputs = {"observation": observations[rows], STATE: states[rows]}
-        outputs, after = network.advance(inputs)
+        outputs, after = network(inputs, with_state=True)
         torch.testing.assert_close(after[STATE], states[rows + 1])
         # Unrolled for training, it gives what it gave when acting, without the states inside a run.
         continues = rows == rows.roll(1) + 1
@@ -111,7 +111,7 @@ def test_a_policy_with_memory_learns_and_is_usable_once_loaded_or_exported(setti
         Path("policy.pt2").write_bytes(export_policy(policy, "pt2"))
         exported = torch.export.load("policy.pt2").module()
         memory = torch.zeros(
-            2, sum(value.numel() for value in policy.initial_memory().values()), dtype=torch.float64
+            2, sum(value.numel() for value in policy.initial_state().values()), dtype=torch.float64
         )
         for seen in ([[0.0], [1.0]], [[0.5]] * 2, [[0.5]] * 2):
             actions, memory = exported(torch.tensor(seen), torch.zeros(2), memory)

@@ -8,7 +8,7 @@ import asyncrl
 from asyncrl.compute.tensors import to_tensors
 from asyncrl.envs.spaces import describe
 from asyncrl.envs.validation import flat_mask
-from asyncrl.policies.encoders import Cnn
+from asyncrl.policies.networks import Cnn
 from asyncrl.policies.weights import PolicySpec
 from tests import toys
 from tests.conftest import logged, small

@@ -3,9 +3,11 @@ from pathlib import Path
 import numpy as np
 import pettingzoo
 import pytest
+from msgspec.structs import replace
 
 import asyncrl
 from asyncrl.learner import with_snapshot
+from asyncrl.policies.weights import PolicySpec, PolicyWeights
 from asyncrl.runs.checkpoints.files import Checkpoints
 from tests import games
 from tests.conftest import cli, logged, small
@@ -176,10 +178,10 @@ async def test_self_play_learns_from_one_side_against_a_bounded_pool_that_surviv
 
 
 def test_the_pool_stays_spread_over_the_run():
-    weights = {"p": object()}
+    policies = PolicyWeights(0, {"p": object()}, PolicySpec())
     for version in range(100):
-        weights = with_snapshot(weights, ["p"], version, 5)
-    versions = sorted(int(name[2:]) for name in weights if name != "p")
+        policies = with_snapshot(replace(policies, version=version), ["p"], 5)
+    versions = policies.snapshots
     assert (len(versions), versions[0], versions[-1], max(np.diff(versions)) < 50) == (5, 0, 99, True)
 
 

@@ -1,8 +1,7 @@
 import asyncio
 from types import SimpleNamespace
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from asyncrl.runners.rate_limiter import RateLimiter
 
@@ -28,7 +27,7 @@ class Model:
             self.most_recorded = max(self.most_recorded, self.sent + sum(r.held for r in self.runners))
 
         limiter = self.limiter
-        with limiter.account(runner.wake) as steps:
+        with limiter.register(runner.wake) as steps:
             while True:
                 runner.in_flight -= runner.finished + runner.lost
                 runner.held = (0 if runner.drops else runner.held) + runner.finished

@@ -2,8 +2,7 @@ from collections import defaultdict
 
 import numpy as np
 from gymnasium.spaces import Discrete
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from asyncrl import End
 from asyncrl.envs.results import Results

@@ -62,12 +62,13 @@ async def test_an_endless_episode_streams_at_flat_memory():
         tracemalloc.start()
         try:
             sizes = []
-            for version in (6, 46):
+            for version in (6, 26, 46):
                 await until(lambda v=version: trainer.policy.version >= v)
                 sizes.append(tracemalloc.get_traced_memory()[0])
         finally:
             tracemalloc.stop()
-    assert sizes[1] - sizes[0] < 40 * 512 * 32 / 2  # half of what the raw observations alone would take
+    # A leak shows in both spans. One of them may also hold the reallocation of Python's interned strings.
+    assert min(np.diff(sizes)) < 20 * 512 * 32 / 2  # half of what the raw observations alone would take
     assert logged("progress")[-1]["episode_return"] is None
 
 

@@ -1,10 +1,9 @@
 from types import SimpleNamespace
 
 import numpy as np
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
-from asyncrl.episodes.results import EpisodeResult
+from asyncrl.episodes.episode import EpisodeResult
 from asyncrl.runs.episode_stats import KEPT_RETURNS, RECENT_EPISODES, StartOrder, meets_target
 
 

@@ -3,8 +3,7 @@ import json
 import shutil
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 from rich.cells import cell_len
 
 from asyncrl_tui.drawing.charts import evaluation_chart, machine, speed_chart, training_chart

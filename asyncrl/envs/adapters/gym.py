@@ -25,8 +25,7 @@ from asyncrl.envs.shared_memory import (
     TRUNCATED,
     SharedMemory,
 )
-from asyncrl.envs.slots import SlotMap
-from asyncrl.envs.spaces import MASK_KEY, ChoiceLeaf, EnvSpec
+from asyncrl.envs.spaces import MASK_KEY, EnvSpec
 from asyncrl.envs.validation import BadData, find_mask, flag, flat_mask, leaf_value
 from asyncrl.seeding import Stream, derive_seed
 
@@ -49,7 +48,7 @@ class GymAdapter:
         self.env = env
         index, seed = request.index, request.identity.seed
         self._spec, self._index = spec, index
-        self._rows = SlotMap(spec.width).slots_of(index)
+        self._rows = spec.slot_map.slots_of(index)
         self._row: int = self._rows.start
         self._buffers = buffers = memory.buffers(spec)
         self._commands, self._outcomes = buffers.commands.data, buffers.outcomes.data
@@ -58,9 +57,7 @@ class GymAdapter:
         self._since: Any = memory.heartbeat.since.data
         self._step_s: Any = memory.heartbeat.step_s.data
         self._leaves = [(leaf, buffers.observations[leaf.name]) for leaf in spec.observation.leaves]
-        self._discrete = {
-            leaf.name for leaf in spec.action.leaves if isinstance(leaf, ChoiceLeaf) and not leaf.shape
-        }
+        self._discrete = {leaf.name for leaf in spec.action.leaves if leaf.is_one_discrete}
         self._maskable = spec.mask_size > 0
         self._masked = False
         self._next_seed, self._seeds = seed, random.Random(seed)
@@ -79,11 +76,11 @@ class GymAdapter:
         return any(self._commands[self._rows])
 
     def seed_for_generators(self) -> int | None:
-        """If the command is a reset with a seed: one that follows from it, and differs for each replay."""
+        """If the command is a reset with a seed: one that follows from it, and differs for each retry."""
         seed = self._buffers.seeds.item(self._row)
         if self._commands[self._row] != RESET or seed == NO_SEED:
             return None
-        return derive_seed(seed, Stream.GLOBALS, self._buffers.replays.item(self._row))
+        return derive_seed(seed, Stream.GLOBALS, self._buffers.retries.item(self._row))
 
     def call(self) -> Any:
         """Return what the env returns, or `NOTHING_TO_DO`."""

@@ -108,8 +108,8 @@ class PettingZooAdapter(GymAdapter):
         for step in self._agent_steps:
             if step.outcome == STEPPED:
                 step.outcome = TRUNCATED
-            if step.outcome == STARTED or step.life in self._agents:
-                del self._states[self._agents.pop(step.life)]
+            if step.outcome == STARTED or step.agent_number in self._agents:
+                del self._states[self._agents.pop(step.agent_number)]
         self._agent_steps = [step for step in self._agent_steps if step.outcome != STARTED]
         for agent in list(self._states):
             self._finish(agent, None, None, False)
@@ -118,7 +118,7 @@ class PettingZooAdapter(GymAdapter):
     def _actions(self) -> dict[Any, Any]:
         actions = {}
         for action in self._agent_buffers.read_actions(self._row):
-            agent = self._agents[action.life]
+            agent = self._agents[action.agent_number]
             actions[agent] = self._states[agent].codec.unpack_action(action.action)
         return actions
 

@@ -27,7 +27,7 @@ async def find_leaks(config: Config, launcher: Launcher, horizon: int | None) ->
     limit_s = float("inf") if horizon else _MOST_S / _ROUNDS
     async with open_random_player(config, launcher) as player:
         await player.start(config.seed)
-        await player.pool.ask(_begin)
+        await player.pool.call_envs(_begin)
         steps = len(await player.play(steps, limit_s))  # a warm-up, for caches and lazy imports
         player.episodes = taken = 0
         for round_ in range(_ROUNDS + 1):
@@ -38,8 +38,8 @@ async def find_leaks(config: Config, launcher: Launcher, horizon: int | None) ->
                 await player.reset()
             player.steps.clear()
             del player.resets[2:]
-            await player.pool.ask(_mark)
-        [leaks] = await player.pool.ask(_finish)
+            await player.pool.call_envs(_mark)
+        [leaks] = await player.pool.call_envs(_finish)
     return LeakReport(leaks, taken, player.episodes)
 
 

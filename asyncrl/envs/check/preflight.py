@@ -62,7 +62,7 @@ async def check_env(config: Config, launcher: Launcher) -> EnvReport:
     began = time.monotonic()
     async with open_random_player(config, launcher) as player:
         build_s, pool = time.monotonic() - began, player.pool
-        [(observation_space, action_space, has_mask_method)] = await pool.ask(_spaces)
+        [(observation_space, action_space, has_mask_method)] = await pool.call_envs(_spaces)
         boxes = {
             leaf.name: box
             for leaf in pool.spec.observation.leaves
@@ -82,7 +82,7 @@ async def check_env(config: Config, launcher: Launcher) -> EnvReport:
             fault = error
     return EnvReport(
         mode=launcher.mode,
-        is_atari=launcher.source.is_atari,
+        is_atari=launcher.factory.is_atari,
         spec=pool.spec,
         observation_space=str(observation_space),
         action_space=str(action_space),
@@ -117,7 +117,7 @@ async def _wrong_dtypes(player: RandomPlayer, boxes: dict[str, spaces.Box]) -> d
     spec = player.pool.spec
     await player.start(4)
     actions = random_actions(spec, player.latest, np.random.default_rng(0))
-    [observations] = await player.pool.ask(partial(_raw_observations, spec, actions))
+    [observations] = await player.pool.call_envs(partial(_raw_observations, spec, actions))
     values = ((leaf, leaf.pick(each)) for each in observations for leaf in spec.observation.leaves)
     return {
         leaf.name: str(getattr(value, "dtype", type(value).__name__))

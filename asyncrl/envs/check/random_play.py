@@ -76,7 +76,7 @@ async def open_random_player(config: Config, launcher: Launcher) -> AsyncIterato
     runners = replace(config.runners, num_envs=max(2, config.runners.num_envs))
     config = replace(config, faults=faults, runners=runners)
     async with open_pool(config, EnvIdentities.split(1, 1, config.seed)[0], launcher, lambda _: None) as pool:
-        await pool.ask(callable)  # which waits until the host is idle
+        await pool.call_envs(callable)  # which waits until the host is idle
         pool.collect()  # the `EnvChange` that says that the env is ready
         pool.timed = True
         yield RandomPlayer(pool)

@@ -9,7 +9,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from asyncrl.envs.hosts.logs import HostLog
-from asyncrl.envs.hosts.messages import Ask, Close, Create, Done, Exited, Quit, Report, Request, Tick
+from asyncrl.envs.hosts.messages import Call, Close, Create, Done, Exited, Quit, Report, Request, Tick
 from asyncrl.envs.shared_memory import PHASES, Heartbeat
 from asyncrl.episodes.chunks import Array
 from asyncrl.events import FaultPhase
@@ -84,7 +84,7 @@ class Host:
         else:
             self._queue.append(request)
 
-    def ask(self, request: Ask) -> "asyncio.Future[Done | None]":
+    def call_env(self, request: Call) -> "asyncio.Future[Done | None]":
         """The result is None if the host exits first."""
         self._replies.append(asyncio.get_running_loop().create_future())
         self.request(request)
@@ -105,7 +105,7 @@ class Host:
         match self._request:  # not yet begun
             case Create(index):
                 return HostCall(index, "create", self.sent_at)
-            case Ask(index):
+            case Call(index):
                 return HostCall(index, "step", self.sent_at)
             case Close(index):
                 return HostCall(index, "close", self.sent_at)
@@ -142,7 +142,7 @@ class Host:
             self._exit(report)
         elif not self.overdue:  # else it is a late reply from a host that has been given up
             if isinstance(report, Done):
-                if isinstance(self._request, Ask):
+                if isinstance(self._request, Call):
                     self._replies.popleft().set_result(report)
                 self.last_tick = report if isinstance(self._request, Tick) else None
                 self._request, self._idle[0] = None, True

@@ -24,7 +24,6 @@ from asyncrl.envs.hosts.worker import FirstEnv, HostSettings, Worker
 from asyncrl.envs.random_actions import random_actions
 from asyncrl.envs.results import Results, read_agents, read_results
 from asyncrl.envs.shared_memory import RESET, STEP, TERMINATED, SharedMemory
-from asyncrl.envs.slots import SlotMap
 
 _FEWEST_CALLS, _MOST_CALLS = 18, 128
 _ENOUGH_S, _LONGEST_TRIAL_S, _LONGEST_BUILD_S = 0.05, 1.0, 10.0
@@ -106,7 +105,7 @@ class _Trial:
     def __init__(self, settings: HostSettings, first: FirstEnv, instances: int) -> None:
         identity = first.request.identity
         self._first, self._instances = first, instances
-        self._spec, self._slot_map = first.spec, SlotMap(first.spec.width)
+        self._spec, self._slot_map = first.spec, first.spec.slot_map
         memory = SharedMemory(self._slot_map.count_slots(instances))
         self._buffers = memory.buffers(first.spec)
         self._reports: list[Report] = []

@@ -17,7 +17,9 @@ T = TypeVar("T")
 
 STACK_SIGNAL = signal.SIGUSR2
 """Makes a host write its stack to its stack file."""
-_PREFIX_BYTES, _SPAWN_DESCRIPTORS = 4, 3
+PREFIX_BYTES = 8
+"""On every socket of ours, a message comes after its length."""
+_SPAWN_DESCRIPTORS = 3
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True):
@@ -51,7 +53,7 @@ class Tick(_Message):
     """Reading the CPU clock costs as much as a cheap env's step, so it is done only on request."""
 
 
-class Ask(_Message):
+class Call(_Message):
     """Run an `EnvCall` on one env."""
 
     index: int
@@ -66,7 +68,7 @@ class Quit(_Message):
     """Close every env and exit."""
 
 
-Request = Create | Tick | Ask | Close | Quit
+Request = Create | Tick | Call | Close | Quit
 
 
 class Started(_Message):
@@ -100,10 +102,9 @@ class EnvTraits(msgspec.Struct):
 
     def mismatch(self, spec: EnvSpec, made_for: EnvSpec) -> str | None:
         """Say how this env, whose `spec` is given, is unlike the one that a policy was made for, if it is."""
-        made_for = replace(made_for, width=spec.width)
         if made_for.action == self.declared_actions:
             made_for = replace(made_for, action=spec.action)
-        return made_for.difference(spec)
+        return made_for.of_one_env.difference(spec.of_one_env)
 
 
 class Created(_Message):
@@ -145,7 +146,7 @@ class Done(_Message):
     slow_s: dict[int, float] = {}
     """In a shared host, the time of each slow call, by instance."""
     result: Payload | None = None
-    """The result of an `Ask`, unless its env was not there."""
+    """The result of an `Call`, unless its env was not there."""
     error: str | None = None
     """What its function raised instead."""
 
@@ -163,14 +164,13 @@ _encode = msgspec.msgpack.Encoder().encode
 
 
 def framed(message: _Message) -> bytes:
-    """The message's length, and then the message."""
     payload = _encode(message)
-    return len(payload).to_bytes(_PREFIX_BYTES) + payload
+    return len(payload).to_bytes(PREFIX_BYTES) + payload
 
 
 def receive_spawn(connection: socket.socket) -> tuple[Spawn, list[int]] | None:
     """Reads no further than one message, so as to get only its descriptors. None once the socket closes."""
-    prefix, descriptors, _, _ = socket.recv_fds(connection, _PREFIX_BYTES, _SPAWN_DESCRIPTORS)
+    prefix, descriptors, _, _ = socket.recv_fds(connection, PREFIX_BYTES, _SPAWN_DESCRIPTORS)
     if not prefix:
         return None
     payload = connection.recv(int.from_bytes(prefix), socket.MSG_WAITALL)
@@ -186,6 +186,6 @@ class MessageReader(Generic[T]):
 
     def feed(self, data: bytes) -> Iterator[T]:
         self._buffer += data
-        while len(self._buffer) >= (end := _PREFIX_BYTES + int.from_bytes(self._buffer[:_PREFIX_BYTES])):
-            payload, self._buffer = self._buffer[_PREFIX_BYTES:end], self._buffer[end:]
+        while len(self._buffer) >= (end := PREFIX_BYTES + int.from_bytes(self._buffer[:PREFIX_BYTES])):
+            payload, self._buffer = self._buffer[PREFIX_BYTES:end], self._buffer[end:]
             yield self._decode(payload)

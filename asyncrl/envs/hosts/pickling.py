@@ -9,8 +9,7 @@ from typing import Any
 
 import cloudpickle
 import gymnasium
-from gymnasium.envs.registration import EnvSpec as Registration
-from gymnasium.envs.registration import load_env_creator
+from gymnasium.envs.registration import EnvSpec as Registration, load_env_creator
 
 from asyncrl.envs import fault_injection  # noqa: F401 (registers ids that a factory may make)
 from asyncrl.envs.factory import EnvFactory

@@ -62,7 +62,7 @@ class ForkServer:
         return self._process.poll() is None
 
     def spawn(self, memory: SharedMemory, log: HostLog) -> socket.socket:
-        """Ask for a host, and return the socket to it. If the server has died, the socket just closes."""
+        """Call for a host, and return the socket to it. If the server has died, the socket just closes."""
         ours, theirs = socket.socketpair()
         request = messages.Spawn(memory.num_envs, os.fsencode(log.output), os.fsencode(log.stack))
         with theirs, suppress(ConnectionError):

@@ -89,7 +89,7 @@ class Worker:
         self._final_infos: FinalInfos = {}
         self._slow_calls = SlowCallDetector()
 
-    async def handle(self, request: messages.Create | messages.Tick | messages.Ask | messages.Close) -> None:
+    async def handle(self, request: messages.Create | messages.Tick | messages.Call | messages.Close) -> None:
         done = messages.Done()
         match request:
             case messages.Tick(timed=False):
@@ -100,8 +100,8 @@ class Worker:
                 done.wall_s, done.cpu_s = time.perf_counter() - wall, time.process_time() - cpu
             case messages.Create():
                 await self._create(request)
-            case messages.Ask():
-                done.result, done.error = await self._ask(request)
+            case messages.Call():
+                done.result, done.error = await self._call(request)
             case messages.Close(index):
                 await self._close(index)
         if self._final_infos:
@@ -214,7 +214,7 @@ class Worker:
         """With the folder and the generator states that the env has of its own, if any."""
         return ResumedWithin(self._states[index], work) if index in self._states else work
 
-    async def _ask(self, request: messages.Ask) -> tuple[Payload | None, str | None]:
+    async def _call(self, request: messages.Call) -> tuple[Payload | None, str | None]:
         index = request.index
         if index not in self._adapters:
             return None, None

@@ -10,7 +10,7 @@ import anyio
 from msgspec.structs import replace
 
 from asyncrl.actors.thread import run_in_thread
-from asyncrl.episodes.results import EvaluationRank
+from asyncrl.episodes.episode import EvaluationRank
 from asyncrl.events import CheckpointSaved, RunWarning
 from asyncrl.learner import Learner, LearnerState
 from asyncrl.runs.checkpoints.files import Checkpoints, StoredRun
@@ -54,9 +54,8 @@ class Checkpointer:
             if self._final is not None:
                 return self._final
             stored = self._capture()
-            path = await self._write(
-                partial(self._checkpoints.save, stored, self._plan.config.checkpoint.keep)
-            )
+            keep = self._plan.config.checkpoint.keep
+            path = await self._write(partial(self._checkpoints.save, stored, keep))
             if with_replay and self._uses_replay:
                 await self._learner.thread.run(self._save_replay)
         await self._announce(CheckpointSaved(path=str(path), env_steps=stored.env_steps))
@@ -74,7 +73,7 @@ class Checkpointer:
 
     async def save_best(self, state: LearnerState, rank: EvaluationRank) -> None:
         state = replace(state, algorithms={})
-        stored = store(self._plan.config, self._plan.spec, state, eval_return=rank.mean, standing=rank)
+        stored = store(self._plan.config, self._plan.spec, state, eval_return=rank.mean, rank=rank)
         with anyio.CancelScope(shield=True):
             try:
                 async with self._saving:

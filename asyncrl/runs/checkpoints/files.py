@@ -13,7 +13,7 @@ import msgspec
 
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.episodes.codec import PackedArray
-from asyncrl.episodes.results import EvaluationRank
+from asyncrl.episodes.episode import EvaluationRank
 from asyncrl.errors import ConfigError, FormatError
 from asyncrl.runs.episode_stats import Counts
 from asyncrl.runs.folder import set_aside, write_atomically
@@ -64,7 +64,7 @@ class StoredRun(msgspec.Struct, kw_only=True):
     """The steps that the policies were trained on."""
     eval_return: float | None = None
     """Set in the best checkpoint, as is the next, but for format 1."""
-    standing: EvaluationRank | None = None
+    rank: EvaluationRank | None = msgspec.field(default=None, name="standing")
     settings: bytes = b""
     """The config, as TOML, that the weights were last trained with. Format 1 has only the folder's."""
     reported_steps: int = 0

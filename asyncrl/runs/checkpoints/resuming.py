@@ -10,7 +10,7 @@ from asyncrl.config import Config
 from asyncrl.config.serialization import name_of, plain, recorded, short_name
 from asyncrl.envs.hosts.messages import EnvTraits
 from asyncrl.envs.spaces import EnvSpec
-from asyncrl.episodes.results import EvaluationRank
+from asyncrl.episodes.episode import EvaluationRank
 from asyncrl.errors import ConfigError, FormatError
 from asyncrl.policies.weights import PolicySpec
 from asyncrl.runs.checkpoints.files import Checkpoints, StoredPolicySpec, StoredRun
@@ -64,18 +64,16 @@ def read_history(config: Config, run_dir: Path, warn: Callable[[str], None]) -> 
     except FormatError as error:
         warn(f"{error}; the next complete evaluation replaces it")
         best = None
-    standing = best.standing if best else None
-    if best and standing is None and best.eval_return is not None:
-        standing = EvaluationRank(best.eval_return, best.eval_return, has_crashed=False)
+    rank = best.rank if best else None
+    if best and rank is None and best.eval_return is not None:
+        rank = EvaluationRank(best.eval_return, best.eval_return, has_crashed=False)
     record = config_path(run_dir)
-    return History(latest, standing, latest.settings or (record.read_bytes() if record.exists() else b""))
+    return History(latest, rank, latest.settings or (record.read_bytes() if record.exists() else b""))
 
 
 def store_policy_spec(policy_spec: PolicySpec) -> StoredPolicySpec:
-    head = recorded(policy_spec.head)
-    return StoredPolicySpec(
-        plain(policy_spec.model), plain(policy_spec.connectors), head, policy_spec.measures_scales
-    )
+    model, connectors = plain(policy_spec.model), plain(policy_spec.connectors)
+    return StoredPolicySpec(model, connectors, recorded(policy_spec.head), policy_spec.measures_scales)
 
 
 def with_stored_sizes(config: Config, stored: StoredRun | None) -> Config:

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,8 @@ from asyncrl.episodes.codec import PackedArray
 from asyncrl.errors import ConfigError
 from asyncrl.learner import LearnerState
 from asyncrl.policies.policy import Policy
-from asyncrl.policies.team import Team, for_users
-from asyncrl.policies.weights import PolicySpec, PolicyWeights, Weights
+from asyncrl.policies.team import Team, policy_or_team
+from asyncrl.policies.weights import Opponent, PolicyKey, PolicySpec, PolicyWeights, Weights
 from asyncrl.runs.checkpoints.files import StoredPolicy, StoredPolicySpec, StoredRun, find_checkpoint
 from asyncrl.runs.checkpoints.resuming import store_policy_spec
 
@@ -35,41 +36,36 @@ def load_policy(
     """
     stored = find_checkpoint(Path(path).expanduser(), best=best, warn=warnings.warn)
     policies = policies_from(stored, config, allow_imports=allow_imports)
-    return for_users(policies, multi_agent=stored.spec.agents is not None)
+    return policy_or_team(policies, multi_agent=stored.spec.agents is not None)
 
 
 def policies_from(
     stored: StoredRun, config: Config | None = None, *, allow_imports: bool = False
 ) -> PolicyWeights:
     """The user's own parts come from `config` where it names the same ones."""
+    spec_from = partial(_policy_spec_from, config=config, allow_imports=allow_imports)
     weights = {
-        name: Weights(
-            policy.spec, _policy_spec_from(policy.policy_spec, config, allow_imports), _unpacked(policy.state)
-        )
+        _key_from(name): Weights(policy.spec, spec_from(policy.policy_spec), _unpacked(policy.state))
         for name, policy in stored.policies.items()
     }
-    return PolicyWeights(
-        stored.version, weights, _policy_spec_from(stored.policy_spec, config, allow_imports), stored.roles
-    )
+    return PolicyWeights(stored.version, weights, spec_from(stored.policy_spec), stored.roles)
 
 
 def learner_state_from(stored: StoredRun, config: Config) -> LearnerState:
-    algorithms = {
-        name: _unpacked(policy.algorithm) for name, policy in stored.policies.items() if policy.algorithm
-    }
+    algorithms = {name: _unpacked(p.algorithm) for name, p in stored.policies.items() if p.algorithm}
     return LearnerState(policies_from(stored, config), algorithms, stored.env_steps, stored.updates)
 
 
 def store(config: Config, spec: EnvSpec, state: LearnerState, **fields: Any) -> StoredRun:
     policies = state.policies
     stored = {
-        name: StoredPolicy(
+        str(key): StoredPolicy(
             spec=w.spec,
             policy_spec=store_policy_spec(w.policy_spec),
             state=_packed(w.state),
-            algorithm=_packed(state.algorithms.get(name, {})),
+            algorithm=_packed(state.algorithms.get(str(key), {})),
         )
-        for name, w in policies.weights.items()
+        for key, w in policies.weights.items()
     }
     return StoredRun(
         env=name_of(config.env).encode(errors="replace").decode(),
@@ -83,6 +79,11 @@ def store(config: Config, spec: EnvSpec, state: LearnerState, **fields: Any) -> 
         env_steps=state.env_steps,
         **fields,
     )
+
+
+def _key_from(stored: str) -> PolicyKey:
+    name, _, version = stored.partition("@")
+    return Opponent(name, int(version)) if version.isdecimal() else stored
 
 
 def _policy_spec_from(stored: StoredPolicySpec, config: Config | None, allow_imports: bool) -> PolicySpec:

@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 
-from asyncrl.compute.kernels import dense
+from asyncrl.compute.layers import dense
 
 REFERENCE = {
     "none": torch.clone,
