@@ -48,6 +48,7 @@ class PolicyLearner:
         policy.unfreeze(device)
         with seeded_global_generator(setup.seed):
             self.algorithm: Algorithm = config.algorithm.algorithm_class()(setup)
+        self.algorithm.register_attributes()
         self.metrics: dict[str, float | None] = {}
         self._to_learner = ToLearner(config)
         self._stalled_batches = 0

@@ -74,6 +74,11 @@ class Algorithm:
         if "registry" in vars(self) and value is not self.policy:
             self.registry.add(name, value)
 
+    def register_attributes(self) -> None:
+        """Called after `__init__`, which may have added to a list that it had assigned."""
+        for name, value in list(vars(self).items()):
+            setattr(self, name, value)
+
     def update(self, batch: Batch, env_steps: int) -> Tensors:
         """Train on a batch, and return metrics as scalars. `env_steps` came before the batch."""
         raise NotImplementedError

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, Self, TypeVar
 
+import msgspec
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from asyncrl.compute.optimizer import GradientGuard, Optimizer, interpolate
 from asyncrl.compute.tensors import Tensors
@@ -60,20 +62,24 @@ class Registry:
         self._guards: dict[str, Optimizer | GradientGuard] = {}
 
     def add(self, name: str, part: object) -> None:
-        """Register a module, a parameter or an optimiser. Those in a list or a dict count too."""
+        """Register a module, a parameter, an optimiser or its scheduler; or those in a list or a dict."""
+        if self._parts.get(name) is part:
+            return
         if isinstance(part, list | tuple | dict):
             for key, item in part.items() if isinstance(part, dict) else enumerate(part):
                 self.add(f"{name}.{key}", item)
             return
         if isinstance(part, nn.Module):
             part.to(self._device)
-        elif isinstance(part, nn.Parameter):
+        elif isinstance(part, nn.Parameter) or (
+            isinstance(part, Tensor) and part.requires_grad and part.is_leaf
+        ):
             part.data = part.data.to(self._device)
         elif isinstance(part, Optimizer):
             self._guards[name] = part
         elif isinstance(part, torch.optim.Optimizer):
             self._guards[name] = GradientGuard(part, self._device)
-        else:
+        elif not isinstance(part, LRScheduler):
             return
         self._parts[name] = part
 
@@ -108,12 +114,15 @@ class Registry:
                 for index, values in part.state_dict()["state"].items():
                     tensors = {key: torch.as_tensor(v) for key, v in values.items() if v is not None}
                     state |= {f"{name}.{index}.{key}": tensor for key, tensor in tensors.items()}
+            elif isinstance(part, LRScheduler):
+                encoded = msgspec.msgpack.encode(part.state_dict(), enc_hook=float)
+                state[name] = torch.frombuffer(bytearray(encoded), dtype=torch.uint8)
             else:
                 state |= {f"{name}.{key}": tensor for key, tensor in part.state_dict().items()}
         return state
 
     def restore_torch_optimizers(self, stored: Columns) -> None:
-        """These make their state at their first step, so they have nothing to copy into."""
+        """These and their schedulers have no tensors to copy into."""
         for name, part in self._parts.items():
             if isinstance(part, torch.optim.Optimizer):
                 state: dict[int, Tensors] = {}
@@ -121,6 +130,10 @@ class Registry:
                     index, key = path.removeprefix(f"{name}.").split(".", 1)
                     state.setdefault(int(index), {})[key] = torch.tensor(stored[path])
                 part.load_state_dict(part.state_dict() | {"state": state})
+            elif isinstance(part, LRScheduler) and name in stored:
+                part.load_state_dict(msgspec.msgpack.decode(stored[name].tobytes()))
+                for group, rate in zip(part.optimizer.param_groups, part.get_last_lr(), strict=True):
+                    group["lr"] = rate
 
     def from_format_1(self, stored: Columns) -> Columns:
         """The same state under today's names. Buffers, which that format lacks, are left out."""

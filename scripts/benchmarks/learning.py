@@ -105,7 +105,7 @@ def flaky_pair(seed):
 
 
 def self_play(seed):
-    """The share of games against a random player that are not lost, from the worse seat."""
+    """The share of games against a random player that are not lost, on the worse side."""
     sys.path.append(str(EXAMPLES))
     from self_play import GAME, play
 
@@ -120,13 +120,13 @@ def self_play(seed):
             )
         )
         team = asyncrl.load_policy(run_dir)
-    return min(100 - play(team, seat, 1000)["lost"] / 10 for seat in ("player_1", "player_2"))
+    return min(100 - play(team, side, 1000)["lost"] / 10 for side in ("player_1", "player_2"))
 
 
 OTHERS = {
     "bc-cartpole": (cloned, "evaluation return; target 450"),
     "ppo-flaky-agents": (flaky_pair, "steps to an evaluation sum of 800; target 400,000"),
-    "ppo-self-play": (self_play, "% of games not lost, from the worse seat; target 95"),
+    "ppo-self-play": (self_play, "% of games not lost, on the worse side; target 95"),
 }
 
 

@@ -1,4 +1,4 @@
-"""What a draw from the replay buffer costs at two sizes, and the memory of a million Atari steps."""
+"""What a sample from the replay buffer costs at two sizes, and the memory of a million Atari steps."""
 
 import argparse
 import timeit
@@ -25,8 +25,8 @@ def filled(capacity, priority_exponent):
     return buffer
 
 
-def microseconds(draw, buffer):
-    return min(timeit.repeat(lambda: draw(buffer), number=5, repeat=20)) / 5 * 1e6
+def microseconds(sample, buffer):
+    return min(timeit.repeat(lambda: sample(buffer), number=5, repeat=20)) / 5 * 1e6
 
 
 def atari_bytes():
@@ -39,7 +39,7 @@ def atari_bytes():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, default=256, help="steps in a draw")
+    parser.add_argument("--size", type=int, default=256, help="steps in a sample")
     size = parser.parse_args().size
 
     uniform, prioritised = ([filled(steps, exponent) for steps in (SMALL, LARGE)] for exponent in (0, 0.6))
@@ -51,8 +51,8 @@ def main():
         "episodes": (uniform, lambda buffer: buffer.sample_episodes(max(1, size // EPISODE_STEPS))),
     }
     print(f"{'sampler':<14}{SMALL:>12,}{LARGE:>12,}  ratio (at most 3)")
-    for name, (buffers, draw) in samplers.items():
-        small, large = (microseconds(draw, buffer) for buffer in buffers)
+    for name, (buffers, sample) in samplers.items():
+        small, large = (microseconds(sample, buffer) for buffer in buffers)
         print(f"{name:<14}{small:>9,.0f} us{large:>9,.0f} us  {large / small:.2f}", flush=True)
     print(f"{LARGE:,} Atari steps: {atari_bytes() / 1e9:.2f} GB (at most 8)")
 

@@ -16,7 +16,7 @@ SLOW_MEAN_S = SLOW_MEDIAN_S * math.exp(0.5)
 class Workload:
     """PPO with separate 64x64 tanh nets (a shared Nature CNN for Pong), 4 epochs, and no evaluation.
 
-    Or else DQN with 64x64 ReLU nets or SAC with 256x256, where `minibatch_size` is the size of a draw.
+    Or else DQN with 64x64 ReLU nets or SAC with 256x256, where `minibatch_size` is the size of a sample.
     """
 
     env: str

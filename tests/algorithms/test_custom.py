@@ -191,3 +191,32 @@ def test_a_new_encoder_scales_pixels_as_the_policys_does():
     learner.learn(chunks, 0, 2)
     for critics in (learner.algorithm.critics, learner.algorithm.target.network):
         assert critics.encoder.parts[0].scale == 0.25
+
+
+class Idioms(asyncrl.Algorithm):
+    def __init__(self, setup):
+        super().__init__(setup)
+        self.log_alpha = torch.zeros(1, requires_grad=True)
+        self.critics = []
+        self.critics.append(nn.Linear(1, 1))
+        self.optimizer = torch.optim.SGD([self.log_alpha, self.critics[0].bias], lr=1)
+        self.scheduler = torch.optim.lr_scheduler.MultiStepLR(self.optimizer, [1, 3], 0.5)
+
+    def update(self, batch, env_steps):
+        self.optimizer.zero_grad()
+        (-self.log_alpha - self.critics[0].bias).backward()
+        self.optimizer.step()
+        self.scheduler.step()
+        return {}
+
+
+def test_a_bare_tensor_an_appended_module_and_a_scheduler_are_restored():
+    first, second = learner_for(Idioms), learner_for(Idioms)
+    bias = first.algorithm.critics[0].bias.item()
+    for _ in range(2):
+        train(first, 1)
+    second.restore(first.state())
+    for _ in range(2):
+        train(second, 1)
+    moved = second.algorithm.log_alpha.item(), second.algorithm.critics[0].bias.item() - bias
+    assert moved == pytest.approx([1 + 0.5 + 0.5 + 0.25] * 2)
