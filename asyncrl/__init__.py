@@ -55,7 +55,7 @@ if TYPE_CHECKING:
     from asyncrl.policies.policy import Policy as Policy
     from asyncrl.policies.team import Team as Team
     from asyncrl.runners.runner import Runner as Runner
-    from asyncrl.runs.checkpoints.saving import load_policy as load_policy
+    from asyncrl.runs.checkpoints.conversion import load_policy as load_policy
     from asyncrl.trainer import (
         Trainer as Trainer,
         evaluate as evaluate,
@@ -86,7 +86,7 @@ _HOMES = {
     "policies.policy": "Policy",
     "policies.team": "Team",
     "runners.runner": "Runner",
-    "runs.checkpoints.saving": "load_policy",
+    "runs.checkpoints.conversion": "load_policy",
     "trainer": "Trainer evaluate open_runner open_trainer run train",
 }
 __all__ = [name for names in _HOMES.values() for name in names.split()]

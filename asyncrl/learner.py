@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from asyncrl.actors.channel import Channel, Gate, Stopwatch
-from asyncrl.actors.heap import trim_heap
+from asyncrl.actors.memory_trim import trim_heap
 from asyncrl.actors.thread import WorkerThread
 from asyncrl.algorithms.algorithm import Algorithm, Setup
 from asyncrl.algorithms.replay import ReplayAlgorithm

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor
 
-from asyncrl.actors.heap import trim_heap
+from asyncrl.actors.memory_trim import trim_heap
 from asyncrl.compute.tensors import Tensors, send
 from asyncrl.episodes.chunks import LARGE_BATCH_BYTES, Array, Chunks
 from asyncrl.policies.batched import mask_tensor

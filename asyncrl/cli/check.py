@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from asyncrl.config import Config, Faults
 from asyncrl.config.serialization import name_of
-from asyncrl.config.unused import unused_settings
+from asyncrl.config.unused_settings import unused_settings
 from asyncrl.envs.check.leaks import LeakReport, find_leaks
 from asyncrl.envs.check.preflight import EnvReport, check_env
 from asyncrl.envs.hosts.launcher import open_launcher

@@ -22,8 +22,8 @@ from asyncrl.envs.pool import EnvPool
 from asyncrl.errors import ConfigError
 from asyncrl.evaluation.round import EvaluationObservers, OnTick
 from asyncrl.events import EvaluationResult
+from asyncrl.runs.checkpoints.conversion import policies_from
 from asyncrl.runs.checkpoints.files import find_checkpoint
-from asyncrl.runs.checkpoints.saving import policies_from
 from asyncrl.runs.folder import config_path
 from asyncrl.runs.standalone import evaluate_once
 from asyncrl.runs.writers import Recordings

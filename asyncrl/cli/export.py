@@ -11,8 +11,8 @@ from asyncrl.cli.console import warn
 from asyncrl.errors import ConfigError
 from asyncrl.policies.export import export_policy, is_export
 from asyncrl.policies.team import Team
+from asyncrl.runs.checkpoints.conversion import policies_from
 from asyncrl.runs.checkpoints.files import find_checkpoint
-from asyncrl.runs.checkpoints.saving import policies_from
 from asyncrl.runs.folder import write_atomically
 
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from asyncrl.cli.flags import config_from, document_settings, overrides_from
 from asyncrl.errors import AsyncRLError, ConfigError
 from asyncrl.machine import explained_file_limit
-from asyncrl.streams import ignore_lost_output
+from asyncrl.stdio import ignore_lost_output
 
 _FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 _SETTINGS = "[ENV] [--config FILE] [--SETTING VALUE ...]"

@@ -18,7 +18,7 @@ from asyncrl.envs.hosts.messages import PREFIX_BYTES
 from asyncrl.envs.hosts.process import ForkServer
 from asyncrl.errors import RunnerLost
 from asyncrl.remote import server
-from asyncrl.streams import ignore_lost_output
+from asyncrl.stdio import ignore_lost_output
 
 # Not `-m`, and not multiprocessing: the user's script is never run again, so it needs no main guard.
 _START = "import sys; sys.path[:] = sys.argv[3:]; from asyncrl.remote.processes import main; main()"

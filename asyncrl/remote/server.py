@@ -15,7 +15,7 @@ from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from asyncrl.actors.channel import Channel, Gate, Latest, Stopwatch
-from asyncrl.actors.heap import trim_heap_regularly
+from asyncrl.actors.memory_trim import trim_heap_regularly
 from asyncrl.actors.supervisor import unwrapped_errors
 from asyncrl.actors.thread import run_in_thread
 from asyncrl.callbacks import Hooks

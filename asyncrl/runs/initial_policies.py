@@ -12,8 +12,8 @@ from asyncrl.policies.mapping import RANDOM, PolicyMapper, only_matching, policy
 from asyncrl.policies.policy import Policy
 from asyncrl.policies.weights import SINGLE_POLICY, Opponent, PolicyKey, PolicySpec, PolicyWeights, Weights
 from asyncrl.runners.runner import check_single_agent
+from asyncrl.runs.checkpoints.conversion import policies_from
 from asyncrl.runs.checkpoints.files import find_checkpoint
-from asyncrl.runs.checkpoints.saving import policies_from
 
 
 def initial_policies(config: Config, spec: EnvSpec, resumed: PolicyWeights | None = None) -> PolicyWeights:

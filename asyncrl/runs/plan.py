@@ -15,7 +15,7 @@ from asyncrl.algorithms.reward_scale import REWARD_STATE
 from asyncrl.config import Config, ReplaySettings
 from asyncrl.config.algorithms import FEW_AGENTS
 from asyncrl.config.serialization import NAMING, record_of, short_name
-from asyncrl.config.unused import unused_settings
+from asyncrl.config.unused_settings import unused_settings
 from asyncrl.envs.hosts.messages import EnvTraits
 from asyncrl.envs.identities import EnvIdentities
 from asyncrl.envs.spaces import EnvSpec
@@ -26,8 +26,8 @@ from asyncrl.machine import free_bytes
 from asyncrl.policies.heads import with_default_sizes
 from asyncrl.policies.policy import Policy
 from asyncrl.policies.weights import SINGLE_POLICY, PolicyKey, PolicySpec, PolicyWeights, Weights
+from asyncrl.runs.checkpoints.conversion import learner_state_from
 from asyncrl.runs.checkpoints.resuming import History, check_spaces, with_stored_sizes
-from asyncrl.runs.checkpoints.saving import learner_state_from
 from asyncrl.runs.initial_policies import evaluation_opponents, initial_policies
 
 _MIN_STEPS_PER_ENV = 4

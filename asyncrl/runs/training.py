@@ -8,7 +8,7 @@ from functools import partial
 import anyio
 from anyio.abc import TaskGroup
 
-from asyncrl.actors.heap import trim_heap_regularly
+from asyncrl.actors.memory_trim import trim_heap_regularly
 from asyncrl.actors.thread import run_in_thread
 from asyncrl.compute.devices import single_threaded
 from asyncrl.errors import AsyncRLError

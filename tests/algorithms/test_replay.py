@@ -11,7 +11,7 @@ import asyncrl
 from asyncrl.envs.spaces import describe
 from asyncrl.policies.weights import PolicySpec
 from asyncrl.runs.checkpoints.files import Checkpoints
-from asyncrl.runs.checkpoints.replay import ReplayFile
+from asyncrl.runs.checkpoints.replay_file import ReplayFile
 from tests import toys
 from tests.conftest import FOREVER, cli, logged, next_event
 

@@ -13,8 +13,8 @@ import asyncrl
 from asyncrl.actors.thread import WorkerThread
 from asyncrl.learner import Learner
 from asyncrl.runners.collector import Rollout
+from asyncrl.runs.checkpoints.conversion import learner_state_from
 from asyncrl.runs.checkpoints.files import Checkpoints
-from asyncrl.runs.checkpoints.saving import learner_state_from
 from tests import toys
 from tests.conftest import FOREVER, logged, next_event, python, small, start, until, wait_until
 

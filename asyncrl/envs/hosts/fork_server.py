@@ -24,7 +24,7 @@ from asyncrl.envs.hosts.process_state import Generator, find_generators, seed_ge
 from asyncrl.envs.hosts.worker import HostSettings, Interrupted, Worker
 from asyncrl.envs.shared_memory import SharedMemory
 from asyncrl.seeding import Stream, derive_seed
-from asyncrl.streams import ignore_lost_output
+from asyncrl.stdio import ignore_lost_output
 
 _POLL_S = 0.25
 _CLOSE_S = 3.0

@@ -13,9 +13,9 @@ from asyncrl.actors.thread import run_in_thread
 from asyncrl.episodes.episode import EvaluationRank
 from asyncrl.events import CheckpointSaved, RunWarning
 from asyncrl.learner import Learner, LearnerState
+from asyncrl.runs.checkpoints.conversion import store
 from asyncrl.runs.checkpoints.files import Checkpoints, StoredRun
-from asyncrl.runs.checkpoints.replay import ReplayFile
-from asyncrl.runs.checkpoints.saving import store
+from asyncrl.runs.checkpoints.replay_file import ReplayFile
 from asyncrl.runs.folder import is_disk_full
 from asyncrl.runs.plan import RunPlan
 from asyncrl.runs.run import Run

@@ -1,4 +1,4 @@
-"""Between checkpoints and live values."""
+"""Converting between what a checkpoint holds and live policies."""
 
 import os
 import warnings
