@@ -249,9 +249,8 @@ class RunnerRestart(Event, tag="runner_restart", frozen=True, kw_only=True):
         is_outside_cause = isinstance(error, AsyncRLError | OSError)  # our own frames would only hide it
         details = str(error) if is_outside_cause else "".join(format_exception(error))
         details = details.encode(errors="backslashreplace").decode()
-        return cls(
-            worker_index=worker_index, in_evaluation=in_evaluation, message=repr(error), traceback=details
-        )
+        message = repr(error)
+        return cls(worker_index=worker_index, in_evaluation=in_evaluation, message=message, traceback=details)
 
 
 class RunWarning(Event, tag="warning", frozen=True, kw_only=True):

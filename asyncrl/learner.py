@@ -46,16 +46,21 @@ class PolicyLearner:
         config, policy, device = setup.config, setup.policy, setup.device
         self.policy, self._emit = policy, setup.emit
         policy.unfreeze(device)
-        with seeded_global_generator(setup.seed):
+        with nullcontext() if config.algorithm.is_built_in else seeded_global_generator(setup.seed):
             self.algorithm: Algorithm = config.algorithm.algorithm_class()(setup)
         self.algorithm.register_attributes()
+        first, second = self.algorithm.state(), self.algorithm.state()
+        for name, value in first.items():
+            if not isinstance(value, torch.Tensor) or value.data_ptr() != second[name].data_ptr():
+                raise ConfigError(f"state() must return live tensors to restore into, and {name} is not one")
         self.metrics: dict[str, float | None] = {}
         self._to_learner = ToLearner(config)
-        self._stalled_batches = 0
 
     def learn(self, chunks: Chunks, env_steps: int, new_steps: int) -> int:
         """Return the updates made. Raises `TrainingError` if gradients stay non-finite."""
         updates, metrics = self.algorithm.learn(self._to_learner.transform(chunks), env_steps, new_steps)
+        if vectors := [name for name, value in metrics.items() if value.numel() != 1]:
+            raise ConfigError(f"the algorithm's metric {vectors[0]!r} must be one number")
         values = {name: float(value) for name, value in metrics.items()}  # the first wait for the device
         self.metrics |= {name: value if math.isfinite(value) else None for name, value in values.items()}
         if updates:
@@ -64,15 +69,15 @@ class PolicyLearner:
 
     def state(self) -> Columns:
         """A copy of all but the policy."""
-        state = copy_out(self.algorithm.registry.state() | self._unregistered_state())
-        return state | {_GRADIENT_STEPS: np.array(self.algorithm.gradient_steps)}
+        state = copy_out(self.algorithm.part_registry.state() | self._unregistered_state())
+        return state | {_GRADIENT_STEPS: np.array(self.algorithm.step_executor.steps)}
 
     def restore(self, stored: Columns) -> None:
         """Raises `ConfigError` if the algorithm has changed."""
-        registry, is_format_1 = self.algorithm.registry, _GRADIENT_STEPS not in stored
+        registry, is_format_1 = self.algorithm.part_registry, _GRADIENT_STEPS not in stored
         if is_format_1:
             stored = registry.from_format_1(stored)
-        self.algorithm.gradient_steps = int(stored.get(_GRADIENT_STEPS, stored.get("steps", 0)))
+        self.algorithm.step_executor.steps = int(stored.get(_GRADIENT_STEPS, stored.get("steps", 0)))
         registry.restore_torch_optimizers(stored)
         registered = registry.state()
         for name, tensor in (registered | self._unregistered_state()).items():
@@ -84,16 +89,20 @@ class PolicyLearner:
                 raise ConfigError(
                     f"the stored run has no {name} of shape {tuple(tensor.shape)}: use another run_dir"
                 )
+        lost = {name.partition(".")[0] for name in stored.keys() - self.state().keys()} - {"connectors"}
+        if lost and not is_format_1:
+            message = f"the stored {min(lost)} is not restored: the algorithm's __init__ does not assign it"
+            self._emit(RunWarning(message=message))
 
     def _unregistered_state(self) -> Tensors:
         connectors = self._to_learner.state_dict(prefix=_TO_LEARNER)
         return self.algorithm.state() | self.algorithm.reward_scale.state() | connectors
 
     def _check_gradients(self) -> None:
-        self._stalled_batches = self._stalled_batches + 1 if self.algorithm.registry.has_stalled() else 0
-        if self._stalled_batches == 1:
+        stalled_batches = self.algorithm.part_registry.count_stalled_batches()
+        if 1 in stalled_batches:
             self._emit(RunWarning(message="an update was skipped: its gradients were not finite"))
-        if self._stalled_batches >= _MOST_STALLED_BATCHES:
+        if _MOST_STALLED_BATCHES in stalled_batches:
             raise TrainingError(
                 f"the gradients of {_MOST_STALLED_BATCHES} updates in a row were not finite: "
                 "look for huge observations, or lower algorithm.learning_rate"
@@ -183,7 +192,7 @@ class Learner:
 
     def close(self) -> None:
         for learner in self._learners.values():
-            learner.algorithm.executor.close()
+            learner.algorithm.step_executor.close()
 
     def _update(self, batch: list[EncodedRollout]) -> LearnerState:
         new_steps = sum(rollout.env_steps for rollout in batch)
@@ -197,10 +206,8 @@ class Learner:
             self.policy_lag = sum(int(lag.sum()) for lag in lags) / steps
             self.late_steps += sum(int((lag > self._config.algorithm.max_policy_lag).sum()) for lag in lags)
         with repeatable_convolutions() if self._config.deterministic else nullcontext():
-            updates = [
-                self._learners[name].learn(chunks, self.state.env_steps, new_steps)
-                for name, chunks in experience.items()
-            ]
+            env_steps = self.state.env_steps
+            updates = [self._learners[name].learn(c, env_steps, new_steps) for name, c in experience.items()]
         self.metrics = self._by_policy(lambda learner: learner.metrics)
         changed = list(experience)
         del joined, experience

@@ -14,7 +14,7 @@ import uvloop
 
 import asyncrl
 from asyncrl import Fault
-from asyncrl.leaks import LeakFinder
+from asyncrl.envs.check.leaks import LeakFinder
 
 RESTARTS_A_MINUTE = 100
 ALLOWED_GROWTH = 1.05

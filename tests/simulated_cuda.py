@@ -103,6 +103,11 @@ def note_access(read, written):
 
 
 class CUDAGraph:
+    generators = ()
+
+    def register_generator_state(self, generator):
+        self.generators += (generator,)
+
     def capture_begin(self, *_, **__):
         self.calls, self.overwritten, self.is_broken = [], {}, False
         current_stream().capturing = self
@@ -231,6 +236,9 @@ class Functions(TorchFunctionMode):
                 return transfer(function(*args, **kwargs), to_gpu=True)
         if kwargs.get("generator") is not None and getattr(kwargs["generator"], "is_cuda", False) != on_gpu:
             raise RuntimeError("Expected the generator to be on the tensor's device")
+        graph = current_stream().capturing
+        if graph and kwargs.get("generator") not in (None, *graph.generators):
+            raise RuntimeError("Attempt to increase offset for a CUDA generator not in capture mode")
         with thread_has("creates_on_gpu", on_gpu):
             return function(*args, **kwargs)
 

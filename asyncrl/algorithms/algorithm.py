@@ -15,12 +15,14 @@ from torch import Tensor
 from asyncrl.algorithms.batch import Batch
 from asyncrl.algorithms.registry import Registry
 from asyncrl.algorithms.reward_scale import RewardScale
-from asyncrl.compute.executor import Executor
+from asyncrl.compute.devices import is_capturing
+from asyncrl.compute.executor import Executor, as_metrics
 from asyncrl.compute.optimizer import Optimizer
 from asyncrl.compute.tensors import Tensors
 from asyncrl.config import AlgorithmSettings, Config
 from asyncrl.config.values import Schedule
 from asyncrl.episodes.chunks import Chunks
+from asyncrl.errors import ConfigError
 from asyncrl.events import Event
 from asyncrl.policies.policy import Policy
 
@@ -39,6 +41,15 @@ class Setup(Struct, frozen=True):
     """A second thread, where the learner is on a CPU that has a core for it."""
 
 
+class _GradientSteps:
+    """Not a property, so that a subclass may still have an attribute of this name."""
+
+    def __get__(self, algorithm: "Algorithm", _: type) -> int:
+        if is_capturing(algorithm.device):
+            raise RuntimeError("the step reads gradient_steps, which a graph would freeze")
+        return algorithm.step_executor.steps
+
+
 class Algorithm:
     """Trains one policy, in the learner's thread. To write your own, subclass this and define `update`.
 
@@ -53,26 +64,26 @@ class Algorithm:
     """Whether its rewards are divided by their running scale. Outliers are limited either way."""
     normalizes_minibatches: ClassVar[bool] = False
     """Whether it reads only through `Batch.input_parts`, so that a large batch need not be held twice."""
+    gradient_steps = _GradientSteps()
+    """The calls of `gradient_step` so far, over all launches."""
 
     def __init__(self, setup: Setup) -> None:
         policy, settings = setup.policy, setup.config.algorithm
         self.setup, self.policy, self.device, self.settings = setup, policy, setup.device, settings
-        self.gradient_steps = 0
-        """The calls of `gradient_step` so far, over all launches."""
-        self.is_built_in = type(self).__module__.startswith("asyncrl.") and policy.is_built_in
+        self.is_built_in = settings.is_built_in and policy.is_built_in
         compiles = self.is_built_in if settings.compile == "auto" else settings.compile
-        self.executor = Executor(setup.device, setup.emit, compiles=compiles)
+        self.step_executor = Executor(setup.device, setup.emit, compiles=compiles)
         has_unit = self.normalizes_rewards and policy.policy_spec.measures_scales
         self.reward_scale = RewardScale(has_unit=has_unit)
         self._schedules: list[tuple[Schedule, Tensor]] = []
         self.learning_rate = self.scheduled(setup.config.learning_rate_schedule)
-        self.registry = Registry(policy.network, setup.device)
+        self.part_registry = Registry(policy.network, setup.device)
         self.optimizer = self.new_optimizer([*policy.network.parameters(), *policy.distribution.parameters()])
 
     def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
-        if "registry" in vars(self) and value is not self.policy:
-            self.registry.add(name, value)
+        if "part_registry" in vars(self):
+            self.part_registry.add(name, value)
 
     def register_attributes(self) -> None:
         """Called after `__init__`, which may have added to a list that it had assigned."""
@@ -81,19 +92,21 @@ class Algorithm:
 
     def update(self, batch: Batch, env_steps: int) -> Tensors:
         """Train on a batch, and return metrics as scalars. `env_steps` came before the batch."""
-        raise NotImplementedError
+        raise ConfigError(f"{type(self).__name__} must define `update`")
 
     def loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
         """What the default `step` minimises, and metrics. It changes nothing."""
-        raise NotImplementedError
+        raise ConfigError(f"{type(self).__name__} must define `loss` or `step`")
 
     def step(self, minibatch: Tensors) -> Tensors:
         """One gradient step. Define this in place of `loss` if there are several optimisers, or a target."""
-        loss, metrics = self.loss(minibatch)
+        if not isinstance(result := self.loss(minibatch), tuple):
+            raise ConfigError(f"{type(self).__name__}.loss must return the loss and a dict of metrics")
+        loss, metrics = result
         return metrics | {"grad_norm": self.optimizer.minimize(loss)}
 
     def state(self) -> Tensors:
-        """Tensors to save and restore, in place, besides the policy and all that is registered."""
+        """The live tensors to save and restore, besides the policy and all that is registered."""
         return {}
 
     def prepare_to_act(self, env_steps: int) -> None:
@@ -104,9 +117,7 @@ class Algorithm:
 
     def gradient_step(self, minibatch: Tensors) -> Tensors:
         """Run `step`, as `algorithm.compile` says."""
-        metrics = self.executor.run(self.step, minibatch)
-        self.gradient_steps += 1
-        return metrics
+        return self.step_executor.run(self.step, minibatch)
 
     def new_optimizer(self, parameters: Iterable[Tensor], max_grad_norm: float | None = None) -> Optimizer:
         """Adam, on the schedule of `algorithm.learning_rate`, which clips to `algorithm.max_grad_norm`."""
@@ -119,8 +130,8 @@ class Algorithm:
         return value
 
     def eval_mode(self) -> AbstractContextManager[None]:
-        """Puts the network and the registered modules in eval mode, as when acting. Ours have no modes."""
-        return nullcontext() if self.is_built_in else self.registry.eval_mode()
+        """Puts the network and the registered modules in eval mode. Built-in ones act alike in both."""
+        return nullcontext() if self.is_built_in else self.part_registry.eval_mode()
 
     @property
     def wants_every_core(self) -> bool:
@@ -135,7 +146,9 @@ class Algorithm:
         updates, metrics = self._learn(chunks, env_steps, new_steps)
         if self.normalizes_rewards:
             metrics["reward_scale"] = torch.tensor(self.reward_scale.unit, dtype=torch.float64)
-        return updates, metrics | {"learning_rate": self.learning_rate}
+        return updates, {
+            "learning_rate": self.part_registry.torch_learning_rate(self.learning_rate)
+        } | metrics
 
     def _learn(self, chunks: Chunks, env_steps: int, new_steps: int) -> tuple[int, Tensors]:
         statistics = self.policy.statistics()  # from before this batch, unless it is the first
@@ -143,7 +156,8 @@ class Algorithm:
         chunks = replace(chunks, rewards=self.reward_scale.apply(chunks.rewards))
         batch = Batch.from_chunks(chunks, self.device)
         statistics = statistics or self.policy.statistics()
-        return 1, self.update(batch.normalized(statistics, may_defer=self.normalizes_minibatches), env_steps)
+        batch = batch.normalized(statistics, may_defer=self.normalizes_minibatches)
+        return 1, as_metrics(self.update(batch, env_steps))
 
     def _measure_rewards(self, chunks: Chunks, env_steps: int) -> None:
         scale = self.reward_scale

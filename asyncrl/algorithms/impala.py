@@ -36,10 +36,8 @@ class IMPALA(ActorCritic):
             max_trace=settings.max_trace,
             trace_lambda=settings.trace_lambda,
         )
-        steps = {
-            "advantages": standardized(advantages),
-            "value_targets": self.policy.network.critic.targets(returns),
-        }
+        targets = self.policy.network.critic.targets(returns)
+        steps = {"advantages": standardized(advantages), "value_targets": targets}
         return steps, {
             "entropy": distribution.entropy(outputs).mean(),
             "explained_variance": explained_variance(values, returns),

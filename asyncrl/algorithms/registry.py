@@ -1,19 +1,20 @@
 """The modules and optimisers of an algorithm: the one list behind its device, modes, checks and saving."""
 
 import copy
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, Self, TypeVar
 
-import msgspec
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import LRScheduler
 
-from asyncrl.compute.optimizer import GradientGuard, Optimizer, interpolate
+from asyncrl.compute.optimizer import Optimizer, interpolate
 from asyncrl.compute.tensors import Tensors
+from asyncrl.compute.torch_optim import TorchOptimizer, TorchScheduler
 from asyncrl.episodes.chunks import Columns
+from asyncrl.policies.policy import Policy
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -34,10 +35,15 @@ class Target(nn.Module, Generic[M]):
     def __init__(self, original: M) -> None:
         super().__init__()
         self.network = copy.deepcopy(original).requires_grad_(False).eval()
-        self._weights: list[list[Tensor]] = [list(net.parameters()) for net in (self.network, original)]
+        weights = list(zip(self.network.parameters(), original.parameters(), strict=True))
+        self._ours: list[Tensor] = [ours for ours, _ in weights if ours.itemsize >= 4]
+        self._theirs: list[Tensor] = [theirs for _, theirs in weights if theirs.itemsize >= 4]
+        self._narrow = [(ours, theirs) for ours, theirs in weights if ours.itemsize < 4]
+        self.exact = nn.ParameterList(ours.float() for ours, _ in self._narrow).requires_grad_(False)
+        """Half-precision weights in float32, since a small step would be rounded away."""
         pairs = zip(self.network.modules(), original.modules(), strict=True)
         self._buffers_followed = [
-            (ours, theirs, name) for ours, theirs in pairs for name, _ in ours.named_buffers(recurse=False)
+            (a, b, name) for a, b in pairs for name, _ in a.named_buffers(recurse=False)
         ]
 
     def forward(self, *inputs: Any) -> Any:
@@ -48,8 +54,9 @@ class Target(nn.Module, Generic[M]):
 
     def follow(self, share: float = 1.0) -> None:
         """Move this share of the way to the original. Buffers, such as batch norm's, are copied whole."""
-        ours, theirs = self._weights
-        interpolate(ours, theirs, share)
+        interpolate(self._ours, self._theirs, share)
+        for place, (ours, theirs) in enumerate(self._narrow):
+            ours.copy_(self.exact[place].lerp_(theirs.detach().float(), share))
         for copied, original, name in self._buffers_followed:
             getattr(copied, name).copy_(getattr(original, name).detach())
 
@@ -59,81 +66,76 @@ class Registry:
         """`network` is the policy's, which is saved with the policy."""
         self._network, self._device = network, device
         self._parts: dict[str, Any] = {}
-        self._guards: dict[str, Optimizer | GradientGuard] = {}
+        self._assigned: dict[str, object] = {}
+        self._stalled_batches: Counter[str] = Counter()
 
     def add(self, name: str, part: object) -> None:
         """Register a module, a parameter, an optimiser or its scheduler; or those in a list or a dict."""
-        if self._parts.get(name) is part:
+        if self._assigned.get(name) is part or isinstance(part, Policy):
             return
-        if isinstance(part, list | tuple | dict):
-            for key, item in part.items() if isinstance(part, dict) else enumerate(part):
-                self.add(f"{name}.{key}", item)
-            return
-        if isinstance(part, nn.Module):
-            part.to(self._device)
-        elif isinstance(part, nn.Parameter) or (
-            isinstance(part, Tensor) and part.requires_grad and part.is_leaf
-        ):
-            part.data = part.data.to(self._device)
-        elif isinstance(part, Optimizer):
-            self._guards[name] = part
-        elif isinstance(part, torch.optim.Optimizer):
-            self._guards[name] = GradientGuard(part, self._device)
-        elif not isinstance(part, LRScheduler):
-            return
-        self._parts[name] = part
-
-    @property
-    def modules(self) -> list[nn.Module]:
-        return [self._network, *(part for part in self._parts.values() if isinstance(part, nn.Module))]
+        match part:
+            case list() | tuple() | dict():
+                for key, item in part.items() if isinstance(part, dict) else enumerate(part):
+                    self.add(f"{name}.{key}", item)
+                return
+            case nn.Module():
+                self._parts[name] = part.to(self._device)
+            case nn.Parameter() | Tensor(requires_grad=True, is_leaf=True):
+                part.data = part.data.to(self._device)
+                self._parts[name] = part
+            case Optimizer():
+                self._parts[name] = part
+            case torch.optim.Optimizer():
+                self._parts[name] = TorchOptimizer(part, self._device)
+            case torch.optim.lr_scheduler.LRScheduler():
+                self._parts[name] = TorchScheduler(part)
+            case _:
+                return
+        self._assigned[name] = part
 
     @contextmanager
     def eval_mode(self) -> Iterator[None]:
         """No dropout, and no learning by batch norm. Afterwards each submodule has its own mode again."""
-        training = [part for module in self.modules for part in module.modules() if part.training]
-        for module in self.modules:
+        modules = [self._network, *self._of_type(nn.Module).values()]
+        modes = [(part, part.training) for module in modules for part in module.modules()]
+        for module in modules:
             module.eval()
         try:
             yield
         finally:
-            for module in training:
-                module.training = True
+            for part, was_training in modes:  # a parent comes before its children
+                if part.training != was_training:
+                    part.train(was_training)
 
-    def has_stalled(self) -> bool:
-        """Whether an optimiser has had only non-finite gradients since the last call."""
-        skipped = [guard.skipped_all() for guard in self._guards.values()]
-        return any(skipped)
+    def torch_learning_rate(self, default: Tensor) -> Tensor:
+        """That of the first of `torch.optim`, if there is one."""
+        rates = (
+            part.optimizer.param_groups[0].get("lr", 0) for part in self._of_type(TorchOptimizer).values()
+        )
+        return torch.as_tensor(next(rates, default))
+
+    def count_stalled_batches(self) -> list[int]:
+        """After a batch. For each optimiser that it used: the batches in a row with no finite gradient."""
+        optimizers = self._of_type(Optimizer | TorchOptimizer)
+        used = {name: bad for name, part in optimizers.items() if (bad := part.skipped_all()) is not None}
+        for name, is_stalled in used.items():
+            self._stalled_batches[name] = self._stalled_batches[name] + 1 if is_stalled else 0
+        return [self._stalled_batches[name] for name in used]
 
     def state(self) -> Tensors:
         """The tensors of all the parts, which are the live ones but for `torch.optim`'s."""
-        state: Tensors = {}
+        state = self._of_type(Tensor)
         for name, part in self._parts.items():
-            if isinstance(part, Tensor):
-                state[name] = part
-            elif isinstance(part, torch.optim.Optimizer):
-                for index, values in part.state_dict()["state"].items():
-                    tensors = {key: torch.as_tensor(v) for key, v in values.items() if v is not None}
-                    state |= {f"{name}.{index}.{key}": tensor for key, tensor in tensors.items()}
-            elif isinstance(part, LRScheduler):
-                encoded = msgspec.msgpack.encode(part.state_dict(), enc_hook=float)
-                state[name] = torch.frombuffer(bytearray(encoded), dtype=torch.uint8)
-            else:
+            if name not in state:
                 state |= {f"{name}.{key}": tensor for key, tensor in part.state_dict().items()}
         return state
 
     def restore_torch_optimizers(self, stored: Columns) -> None:
         """These and their schedulers have no tensors to copy into."""
-        for name, part in self._parts.items():
-            if isinstance(part, torch.optim.Optimizer):
-                state: dict[int, Tensors] = {}
-                for path in (path for path in stored if path.startswith(f"{name}.")):
-                    index, key = path.removeprefix(f"{name}.").split(".", 1)
-                    state.setdefault(int(index), {})[key] = torch.tensor(stored[path])
-                part.load_state_dict(part.state_dict() | {"state": state})
-            elif isinstance(part, LRScheduler) and name in stored:
-                part.load_state_dict(msgspec.msgpack.decode(stored[name].tobytes()))
-                for group, rate in zip(part.optimizer.param_groups, part.get_last_lr(), strict=True):
-                    group["lr"] = rate
+        for name, part in self._of_type(TorchOptimizer | TorchScheduler).items():
+            own = {key.removeprefix(f"{name}."): v for key, v in stored.items() if key.startswith(f"{name}.")}
+            if "rates" in own or "progress" in own:
+                part.restore(own)
 
     def from_format_1(self, stored: Columns) -> Columns:
         """The same state under today's names. Buffers, which that format lacks, are left out."""
@@ -151,8 +153,12 @@ class Registry:
                 state |= _unflatten(stored[old], {name: part})
         return state
 
+    def _of_type(self, kind: Any) -> dict[str, Any]:
+        return {name: part for name, part in self._parts.items() if isinstance(part, kind)}
+
 
 def _unflatten(flat: Any, like: Tensors) -> Columns:
+    """A vector of another size is a subclass's own, which only has the same name."""
     stops = np.cumsum([tensor.numel() for tensor in like.values()])
     if flat.size != stops[-1]:
         return {}

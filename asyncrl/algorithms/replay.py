@@ -24,7 +24,7 @@ _FIRST_IMPORTANCE_EXPONENT = 0.4
 
 
 class ReplayAlgorithm(Algorithm):
-    """Stores each batch, and takes the gradient steps that are owed for it. Define `loss` or `step`.
+    """Stores each batch, and takes the gradient steps that are due for it. Define `loss` or `step`.
 
     A minibatch has the policy's inputs and samples by name, `masks` if any action has been masked, and
     `rewards`, `discounts` and `weights`. `following` gives the inputs and masks n steps later. With
@@ -34,13 +34,15 @@ class ReplayAlgorithm(Algorithm):
     Settings = ReplaySettings
 
     def __init__(self, setup: Setup) -> None:
+        if not isinstance(setup.config.algorithm, ReplaySettings):
+            raise ConfigError(f"{type(self).__name__}.Settings must subclass asyncrl.ReplaySettings")
         super().__init__(setup)
         settings, seed = self.settings, derive_seed(setup.seed, setup.env_steps)
-        self.buffer = EpisodesBuffer(
-            settings.buffer_steps, seed=seed, priority_exponent=settings.priority_exponent
-        )
+        exponent = settings.priority_exponent
+        self.buffer = EpisodesBuffer(settings.buffer_steps, seed=seed, priority_exponent=exponent)
         self.noise = torch.Generator(self.device).manual_seed(seed)
-        self._owed = torch.zeros((), dtype=torch.float64)
+        self.step_executor.generators.append(self.noise)
+        self._pending = torch.zeros((), dtype=torch.float64)
         """The fraction of a gradient step that is carried to the next batch."""
         self._steps_per_sample = 0
 
@@ -49,7 +51,7 @@ class ReplayAlgorithm(Algorithm):
         return block
 
     def state(self) -> Tensors:
-        return super().state() | {"owed": self._owed}
+        return super().state() | {"owed": self._pending}
 
     def prepare_to_act(self, env_steps: int) -> None:
         self.policy.explore(1.0 if env_steps < self.settings.warmup_steps else self.randomness(env_steps))
@@ -62,9 +64,9 @@ class ReplayAlgorithm(Algorithm):
         self._store(chunks)
         self._report(self.policy.learn(chunks))
         warm_steps = min(new_steps, max(0, env_steps + new_steps - self.settings.warmup_steps))
-        owed = self._owed.item() + warm_steps * self.settings.updates_per_step
-        steps = math.floor(owed + 1e-9) if len(self.buffer) else 0
-        self._owed.fill_(max(0, owed - math.floor(owed + 1e-9)))
+        due = self._pending.item() + warm_steps * self.settings.updates_per_step
+        steps = math.floor(due + 1e-9) if len(self.buffer) else 0
+        self._pending.fill_(max(0, due - math.floor(due + 1e-9)))
         means = MetricMeans()
         for done in range(0, steps, self._steps_per_sample):
             self._train(min(self._steps_per_sample, steps - done), env_steps, means)

@@ -23,8 +23,8 @@ _STRETCH_STEPS = 1000
 class RewardScale:
     """A reward's size is trusted once three recent episodes have reached it. Till then, it is limited.
 
-    So a glitch does no harm, and a jackpot that is real soon counts in full. "Recent" is this period and the
-    one before it. The unit is the root mean square of the rewards other than 0.
+    So a glitch does no harm, and a large reward that is real soon counts in full. "Recent" is this period and
+    the one before it. The unit is the root mean square of the rewards other than 0.
     """
 
     def __init__(self, *, has_unit: bool) -> None:
@@ -58,12 +58,15 @@ class RewardScale:
     def learn(self, chunks: Chunks) -> list[Event]:
         sizes = np.abs(chunks.rewards)
         self._note_peaks(chunks, sizes)
-        if not (paid := np.count_nonzero(sizes)):
+        if not (nonzero := np.count_nonzero(sizes)):
             return []
         trusted, (count, mean_square) = self._trusted(), self._moments
         squares = np.square(np.minimum(sizes, _OUTLIER_FACTOR * trusted)).sum()
         # The cap lets the unit come down at once when larger rewards have stopped coming.
-        self._moments[:] = count + paid, min((count * mean_square + squares) / (count + paid), trusted**2)
+        self._moments[:] = (
+            count + nonzero,
+            min((count * mean_square + squares) / (count + nonzero), trusted**2),
+        )
         if self._has_warned or sizes.max() <= _OUTLIER_FACTOR * trusted:
             return []
         self._has_warned = True

@@ -54,7 +54,7 @@ class SAC(ReplayAlgorithm):
         self.temperature_optimizer = self.new_optimizer([self.log_temperature], max_grad_norm=math.inf)
         is_arithmetic = settings.batch_size * self.policy.parameter_count >= _PRODUCTS_WORTH_A_THREAD
         if is_arithmetic and self.is_built_in and not self.wants_every_core:
-            self.executor.second_thread = setup.second_thread
+            self.step_executor.second_thread = setup.second_thread
 
     def prepare(self, block: Tensors) -> Tensors:
         actions = torch.cat([block[leaf.name] for leaf in self.policy.spec.action.leaves], 1)
@@ -66,7 +66,7 @@ class SAC(ReplayAlgorithm):
             self.critic_loss: [self.critic_optimizer],
             self.actor_loss: [self.optimizer, self.temperature_optimizer],
         }
-        metrics = self.executor.minimize_together(minibatch, losses)
+        metrics = self.step_executor.minimize_together(minibatch, losses)
         self.target.follow(self.settings.tau)
         return metrics
 

@@ -9,21 +9,8 @@ from typing import Self
 from rich import progress as bars
 from rich.console import Console
 
+from asyncrl import events
 from asyncrl.config import Stop
-from asyncrl.events import (
-    EnvFault,
-    EnvRetired,
-    EvaluationResult,
-    EvaluationStart,
-    Event,
-    Note,
-    Progress,
-    RunEnd,
-    RunnerRestart,
-    RunStart,
-    RunWarning,
-    Summary,
-)
 from asyncrl_tui.formatting import printable
 
 _PLAIN_INTERVAL_S = 5.0
@@ -72,39 +59,38 @@ class ConsoleView:
         if not self._bar.disable:
             self._bar.stop()
 
-    def show(self, event: Event) -> None:
+    def show(self, event: events.Event) -> None:
         match event:
-            case RunStart():
+            case events.RunStart():
                 self._training = True
                 self._nothing_to_train = event.env_steps >= event.stop.get("env_steps", math.inf)
-                self._print(
-                    f"Training {event.algorithm.upper()} on {event.env} ({event.device}) in {event.run_dir}"
-                )
+                algorithm = event.algorithm.upper()
+                self._print(f"Training {algorithm} on {event.env} ({event.device}) in {event.run_dir}")
                 self._print(_encoders_text(event))
                 self._earlier_s = event.seconds
                 if event.env_steps:
                     self._print(f"Resuming after {event.env_steps:,} steps")
-            case Progress():
+            case events.Progress():
                 self._training = not event.final
                 self._show_progress(event)
-            case EvaluationResult():
+            case events.EvaluationResult():
                 self.show_evaluation(event)
-            case EvaluationStart() if not self._training:
+            case events.EvaluationStart() if not self._training:
                 self._print(f"Evaluating, for at most {event.timeout_s:g} s")
-            case EnvFault():
+            case events.EnvFault():
                 self._show_fault(event)
-            case EnvRetired():
+            case events.EnvRetired():
                 self._print(f"env {event.env_index} keeps failing, so the run goes on without it", "red")
-            case RunnerRestart():
+            case events.RunnerRestart():
                 self._print(f"runner {event.worker_index} failed and is restarting\n{event.traceback}", "red")
-            case Note():
+            case events.Note():
                 self._print(event.message)
-            case RunWarning():
+            case events.RunWarning():
                 self._print(f"warning: {event.message}", "yellow")
-            case RunEnd():
+            case events.RunEnd():
                 self._print(_summary_text(event.summary, nothing_to_train=self._nothing_to_train))
 
-    def show_evaluation(self, result: EvaluationResult, *, in_full: bool = False) -> None:
+    def show_evaluation(self, result: events.EvaluationResult, *, in_full: bool = False) -> None:
         if result.status == "complete":
             self._eval_return = result.return_mean
         if in_full:
@@ -120,7 +106,7 @@ class ConsoleView:
             }
             self._print(_table(f"Evaluation after {result.env_steps:,} steps: {result.status}", rows))
 
-    def _show_progress(self, event: Progress) -> None:
+    def _show_progress(self, event: events.Progress) -> None:
         text = f"{event.env_steps:,} steps  {event.steps_per_s:,.0f}/s"
         text += f"  return {_number(event.episode_return)}"
         returns = {key: mean for key, mean in event.metrics.items() if key.startswith("return/")}
@@ -136,14 +122,13 @@ class ConsoleView:
             rules = (event.env_steps, self._stop.env_steps), (seconds, self._stop.seconds)
             shares = [done / limit for done, limit in rules if limit]
             total = 1.0 if shares else None
-            self._bar.update(
-                self._task, description=text, total=total, completed=max(shares, default=0), refresh=True
-            )
+            done = max(shares, default=0)
+            self._bar.update(self._task, description=text, total=total, completed=done, refresh=True)
         elif event.seconds >= self._next_line_s or event.final:
             self._next_line_s = event.seconds + _PLAIN_INTERVAL_S
             self._print(f"{event.seconds:6.0f} s  {text}")
 
-    def _show_fault(self, fault: EnvFault) -> None:
+    def _show_fault(self, fault: events.EnvFault) -> None:
         """The first of each kind with its traceback, a few more in brief, and the rest only in the log."""
         self._faults[fault.kind, fault.phase] += 1
         seen = self._faults[fault.kind, fault.phase]
@@ -158,7 +143,7 @@ class ConsoleView:
         self._console.print(printable(text), style=style)
 
 
-def _encoders_text(start: RunStart) -> str:
+def _encoders_text(start: events.RunStart) -> str:
     """Leaves that are treated alike share a line."""
     leaves = defaultdict(list)
     for leaf, encoder in start.encoders.items():
@@ -171,7 +156,7 @@ def _crashes(share: float | None) -> str:
     return f" ({share:.1%} of episodes crashed)" if share else ""
 
 
-def _summary_text(summary: Summary, *, nothing_to_train: bool) -> str:
+def _summary_text(summary: events.Summary, *, nothing_to_train: bool) -> str:
     speed = summary.env_steps / summary.seconds if summary.seconds else 0
     rows = {
         "env steps": f"{summary.env_steps:,} in {summary.seconds:.1f} s ({speed:,.0f}/s)",

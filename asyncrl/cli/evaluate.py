@@ -80,9 +80,8 @@ def _config(options: argparse.Namespace, overrides: dict[str, Any]) -> Config:
                 f"the run's {key} was a Python object, which its folder cannot name: "
                 f"give --{key.replace('_', '-')}, or use asyncrl.evaluate(config, policy)"
             )
-    if is_description(
-        [*plain(config.model).values(), *plain(config.connectors).values(), config.multi_agent.policy_mapping]
-    ):
+    parts = [*plain(config.model).values(), *plain(config.connectors).values()]
+    if is_description([*parts, config.multi_agent.policy_mapping]):
         raise ConfigError("the run's policy has Python objects in it: use asyncrl.evaluate(config, policy)")
     return config
 

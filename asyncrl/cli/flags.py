@@ -19,9 +19,8 @@ _LISTS = {"model.hidden"}
 def document_settings(parser: argparse.ArgumentParser) -> None:
     """Add the settings to `--help`. They are read by `config_from`, so that the config checks them all."""
     for section, described in reference():
-        group = parser.add_argument_group(
-            section.path or "settings", section.__doc__ if section.path else None
-        )
+        description = section.__doc__ if section.path else None
+        group = parser.add_argument_group(section.path or "settings", description)
         for setting in described:
             flag = section.path_of(setting.name).replace("_", "-")
             if setting.accepts == "a table":

@@ -62,14 +62,10 @@ def _dispatch(words: Sequence[str]) -> Any:
 def _add_options(command: str, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     """Add those that are not settings."""
     if command == "train":
-        parser.add_argument(
-            "--monitor", action="store_true", help="Watch it live. Closing the view leaves it going."
-        )
+        parser.add_argument("--monitor", action="store_true", help="Watch it live, in a view you can close.")
     else:
         parser.add_argument("--leaks", action="store_true", help="Look for growing memory instead.")
-        parser.add_argument(
-            "--leak-steps", metavar="N", type=_count, help="Default: 8000, or a minute's worth."
-        )
+        parser.add_argument("--leak-steps", metavar="N", type=_count, help="Default: 8000, or for a minute.")
     return parser
 
 
@@ -85,8 +81,9 @@ def _parser() -> argparse.ArgumentParser:
 
     def add(name: str, purpose: str, usage: str | None = None, more: str = "") -> argparse.ArgumentParser:
         usage = usage and f"asyncrl {name} {usage}"
+        description = f"{purpose} {more}"
         return commands.add_parser(
-            name, help=purpose, description=f"{purpose} {more}", usage=usage, allow_abbrev=False
+            name, help=purpose, description=description, usage=usage, allow_abbrev=False
         )
 
     train = add("train", "Train a policy, or continue a run.", _SETTINGS, "Flags override the config file.")
@@ -100,21 +97,15 @@ def _parser() -> argparse.ArgumentParser:
     evaluate = add("eval", "Evaluate a run's policy.", more=more)
     export = add("export", "Write a run's policy as a file that needs no asyncrl.")
     for command in (evaluate, export):
-        command.add_argument(
-            "run_dir", metavar="RUN_DIR", type=Path, help="A run folder, or one checkpoint in it."
-        )
+        command.add_argument("run_dir", metavar="RUN_DIR", type=Path, help="A run folder, or one checkpoint.")
         command.add_argument("--best", action="store_true", help="Use the best policy, not the latest.")
     evaluate.add_argument("--episodes", metavar="N", help="Default: evaluation.duration, or 1 when watching.")
     evaluate.add_argument("--record", metavar="FILE", type=Path, help="Add the episodes to a recording.")
     watch = evaluate.add_mutually_exclusive_group()
     watch.add_argument("--render", action="store_true", help="Show the env in its own window.")
     watch.add_argument("--video", metavar="FILE", type=Path, help="Record an .mp4 or .gif.")
-    export.add_argument(
-        "--format", choices=("pt2", "onnx"), help="Default: pt2 (torch.export), or by --output."
-    )
+    export.add_argument("--format", choices=("pt2", "onnx"), help="Default: by --output, or else pt2.")
     export.add_argument("--policy", metavar="NAME", help="Which policy, where a run has several.")
-    export.add_argument(
-        "--allow-imports", action="store_true", help="Import the model and connectors it names."
-    )
+    export.add_argument("--allow-imports", action="store_true", help="Import the code that the run names.")
     export.add_argument("--output", "-o", metavar="FILE", type=Path, help="Default: RUN_DIR/policy.FORMAT.")
     return parser

@@ -1,1 +1,1 @@
-"""Devices, threads, kernels and gradient steps. Every trick for speed, and private torch call, is here."""
+"""Devices, layers and gradient steps: the tricks for speed, and the private torch calls that they need."""

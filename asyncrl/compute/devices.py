@@ -55,6 +55,11 @@ def claim_thread(device: torch.device, threads: int) -> None:
         torch.cuda.set_stream(torch.cuda.Stream(device))  # type: ignore[no-untyped-call]
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether this thread's work is being recorded in a CUDA graph."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 @contextmanager
 def single_threaded() -> Iterator[None]:
     """Keep torch to one thread on the event loop, and put the setting back once its last run is over.

@@ -12,6 +12,7 @@ from torch import Tensor
 from asyncrl.actors.thread import check_cancelled
 from asyncrl.compute.optimizer import Optimizer
 from asyncrl.compute.tensors import Tensors
+from asyncrl.errors import ConfigError
 from asyncrl.events import Event, RunWarning
 
 Step = Callable[[Tensors], Mapping[str, Any]]
@@ -40,6 +41,9 @@ class Executor:
     def __init__(self, device: torch.device, emit: Callable[[Event], None], *, compiles: bool) -> None:
         self.second_thread: futures.Executor | None = None
         """Set this to have `minimize_together` use it."""
+        self.generators: list[torch.Generator] = []
+        """Those on the device that a step may use, besides torch's own."""
+        self.steps = 0
         self._emit = emit
         self._captures = compiles and device.type == "cuda"
         # Streams come from a small pool for each priority. This one must never be a runner's too.
@@ -50,27 +54,9 @@ class Executor:
     def run(self, step: Step, minibatch: Tensors) -> Tensors:
         """Take the step, which must be the same function in each call. Return its metrics, detached."""
         check_cancelled()
-        if not self._captures:
-            return _detached(step(minibatch))
-        shapes = tuple((name, column.shape) for name, column in minibatch.items())
-        if shapes not in self._calls and len(self._calls) >= _MOST_SHAPES:  # as where agents come and go
-            return _detached(step(minibatch))
-        self._calls[shapes] += 1
-        if self._calls[shapes] <= _EAGER_CALLS:
-            return self._warm_up(step, minibatch)
-        if shapes not in self._graphs:
-            try:
-                self._graphs[shapes] = self._capture(step, minibatch)
-            except RuntimeError as error:
-                self._captures = False
-                problem = f"updates run eagerly, since they cannot be captured as a CUDA graph: {error}"
-                self._emit(RunWarning(message=problem))
-                return _detached(step(minibatch))
-        graph, inputs, outputs = self._graphs[shapes]
-        for name, column in minibatch.items():
-            inputs[name].copy_(column)
-        graph.replay()
-        return {name: output.clone() for name, output in outputs.items()}
+        metrics = self._run(step, minibatch)
+        self.steps += 1
+        return metrics
 
     def minimize_together(self, minibatch: Tensors, losses: Mapping[Loss, Sequence[Optimizer]]) -> Tensors:
         """Step each loss's optimisers, with all gradients taken before any weight moves.
@@ -98,19 +84,44 @@ class Executor:
         """Free the graphs' memory."""
         self._graphs.clear()
 
+    def _run(self, step: Step, minibatch: Tensors) -> Tensors:
+        if not self._captures:
+            return as_metrics(step(minibatch))
+        shapes = tuple((name, column.shape) for name, column in minibatch.items())
+        if shapes not in self._calls and len(self._calls) >= _MOST_SHAPES:  # as where agents come and go
+            return as_metrics(step(minibatch))
+        self._calls[shapes] += 1
+        if self._calls[shapes] <= _EAGER_CALLS:
+            return self._warm_up(step, minibatch)
+        if shapes not in self._graphs:
+            try:
+                self._graphs[shapes] = self._capture(step, minibatch)
+            except RuntimeError as error:
+                self._captures = False
+                problem = f"updates run eagerly, since they cannot be captured as a CUDA graph: {error}"
+                self._emit(RunWarning(message=problem))
+                return as_metrics(step(minibatch))
+        graph, inputs, outputs = self._graphs[shapes]
+        for name, column in minibatch.items():
+            inputs[name].copy_(column)
+        graph.replay()
+        return {name: output.clone() for name, output in outputs.items()}
+
     def _warm_up(self, step: Step, minibatch: Tensors) -> Tensors:
         """Run on the stream that will capture, so that libraries set up their workspaces for it."""
         assert self._stream is not None
         current = torch.cuda.current_stream()
         self._stream.wait_stream(current)
         with torch.cuda.stream(self._stream):
-            outputs = _detached(step(minibatch))
+            outputs = as_metrics(step(minibatch))
         current.wait_stream(self._stream)
         return outputs
 
     def _capture(self, step: Step, minibatch: Tensors) -> _Graph:
         inputs = {name: column.clone() for name, column in minibatch.items()}
         graph = torch.cuda.CUDAGraph()
+        for generator in self.generators:
+            graph.register_generator_state(generator)
         # thread_local: runners go on acting on the same GPU meanwhile. The outer context puts the
         # caller's stream back, which a capture that fails does not.
         with (
@@ -118,9 +129,14 @@ class Executor:
             torch.cuda.stream(torch.cuda.current_stream()),
             torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"),
         ):
-            outputs = _detached(step(inputs))
+            outputs = as_metrics(step(inputs))
         return _Graph(graph, inputs, outputs)
 
 
-def _detached(metrics: Mapping[str, Any]) -> Tensors:
-    return {name: v.detach() if isinstance(v, Tensor) else torch.tensor(v) for name, v in metrics.items()}
+def as_metrics(metrics: object) -> Tensors:
+    """Detached. Raises `ConfigError` for what a user's code should not have returned."""
+    try:
+        pairs = metrics.items()  # type: ignore[attr-defined]
+        return {name: v.detach() if isinstance(v, Tensor) else torch.tensor(v) for name, v in pairs}
+    except (AttributeError, RuntimeError, TypeError):
+        raise ConfigError(f"`update` or `step` must return a dict of numbers, not {metrics!r:.200}") from None

@@ -21,9 +21,8 @@ HIDDEN_GAIN = math.sqrt(2)
 _COPIES_IN_TRAINING = 12
 """Of each weight: its gradient, Adam's moments, the runners' copies, snapshots and a checkpoint."""
 _SURELY_FITS_BYTES = 16 << 20
-_HAS_ONEDNN = (
-    hasattr(torch.ops.mkldnn, "_linear_pointwise") and "AVX" in torch.backends.cpu.get_cpu_capability()
-)
+_HAS_AVX = "AVX" in torch.backends.cpu.get_cpu_capability()
+_HAS_ONEDNN = _HAS_AVX and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _MANY_PRODUCTS = 3_000_000
 _MANY_TANHS = 4096
 _MINUS_ONE = torch.tensor(-1.0)
@@ -143,12 +142,9 @@ class _Fused(torch.autograd.Function):
             gradient = torch.ops.aten.tanh_backward.default(gradient, outputs)
         elif context.activation == "relu":
             gradient = torch.ops.aten.threshold_backward.default(gradient, outputs, 0)
-        return (
-            product(gradient, weight.T) if for_x else None,
-            product(gradient.T, x.T) if for_weight else None,
-            gradient.sum(0) if for_bias else None,
-            None,
-        )
+        of_x = product(gradient, weight.T) if for_x else None
+        of_weight = product(gradient.T, x.T) if for_weight else None
+        return of_x, of_weight, gradient.sum(0) if for_bias else None, None
 
 
 def _is_wanted(node: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Optimisers that keep non-finite gradients out of the weights, without waiting for the device."""
+"""An optimiser that keeps non-finite gradients out of the weights, without waiting for the device."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -8,6 +8,8 @@ from torch import Tensor
 
 from asyncrl.compute.tensors import Tensors
 
+_ADAM: Any = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-5}
+_ADAM |= {"weight_decay": 0.0, "amsgrad": False, "maximize": False}
 _MOST_STEPS_COUNTED = 1e6
 """Adam's bias correction has long been 1 by then, and a float32 would stop counting."""
 
@@ -33,8 +35,9 @@ class Optimizer:
         """`learning_rate` is on the parameters' device, and may be changed in place."""
         self.parameters = list(dict.fromkeys(parameters))
         self.learning_rate, self._max_grad_norm = learning_rate, max_grad_norm
-        self._momenta = [torch.zeros_like(parameter) for parameter in self.parameters]
-        self._variances = [torch.zeros_like(parameter) for parameter in self.parameters]
+        device = learning_rate.device  # where the parameters may have yet to be moved
+        self._momenta = [torch.zeros_like(parameter).to(device) for parameter in self.parameters]
+        self._variances = [torch.zeros_like(momentum) for momentum in self._momenta]
         self._counts = learning_rate.new_zeros(len(self.parameters) + 2)
         """The steps of each parameter; and since `skipped_all`, those that were taken and those tried."""
         self._plans: dict[tuple[bool, ...], tuple[list[_Group], Tensor, Tensor]] = {}
@@ -57,37 +60,24 @@ class Optimizer:
         groups, if_tried, if_taken = self._plans[pattern]
         if not groups:
             return torch.zeros_like(self.learning_rate)
-        gradients = [_dense_gradients(group.parameters) for group in groups]
-        norm = _norm([gradient for group in gradients for gradient in group])
+        gradients = [list(map(_gradient_of, group.parameters)) for group in groups]
+        norm = norm_of([gradient for group in gradients for gradient in group])
         scale = (norm / self._max_grad_norm).clamp_(min=1)
         is_skipped = (scale - scale).nan_to_num_(1)  # 0 if it is finite, else 1
         self._counts.add_(if_tried)
         for group, of_group in zip(groups, gradients, strict=True):
+            tensors: Any = group.parameters, of_group, group.momenta, group.variances, [], group.steps
             torch._fused_adam_(
-                group.parameters,
-                of_group,
-                group.momenta,
-                group.variances,
-                [],
-                group.steps,
-                lr=self.learning_rate,
-                beta1=0.9,
-                beta2=0.999,
-                weight_decay=0.0,
-                eps=1e-5,
-                amsgrad=False,
-                maximize=False,
-                grad_scale=scale,
-                found_inf=is_skipped,
+                *tensors, lr=self.learning_rate, grad_scale=scale, found_inf=is_skipped, **_ADAM
             )
         self._counts.addcmul_(if_taken, is_skipped, value=-1)
         return norm
 
-    def skipped_all(self) -> bool:
-        """Whether it has tried steps since the last call, and taken none. This waits for the device."""
+    def skipped_all(self) -> bool | None:
+        """Whether it has skipped every step since the last call, or None if idle. This waits for a GPU."""
         taken, tried = self._counts.clamp_(max=_MOST_STEPS_COUNTED)[-2:].tolist()
         self._counts[-2:].zero_()
-        return bool(tried and not taken)
+        return not taken if tried else None
 
     def state_dict(self) -> Tensors:
         """The live tensors."""
@@ -108,42 +98,20 @@ class Optimizer:
         return list(groups.values()), increments[0], increments[1]
 
 
-class GradientGuard:
-    """Watches one of `torch.optim`. It cannot skip a step on the device, so a bad gradient is zeroed."""
-
-    def __init__(self, optimizer: torch.optim.Optimizer, device: torch.device) -> None:
-        self._taken, self._tried = torch.zeros(2, dtype=torch.int64, device=device)
-        optimizer.register_step_pre_hook(self._before_step)
-
-    def skipped_all(self) -> bool:
-        """As `Optimizer.skipped_all`."""
-        skipped = bool(self._tried and not self._taken)
-        self._taken.zero_()
-        self._tried.zero_()
-        return skipped
-
-    def _before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-        gradients = [
-            p.grad._values() if p.grad.is_sparse else p.grad for p in parameters if p.grad is not None
-        ]
-        if gradients:
-            is_finite = _norm(gradients).isfinite()
-            self._taken += is_finite
-            self._tried += 1
-            for gradient in gradients:
-                gradient.masked_fill_(~is_finite, 0)
-
-
 @torch.no_grad()
 def interpolate(tensors: list[Tensor], towards: list[Tensor], share: float) -> None:
-    torch._foreach_lerp_(tensors, towards, share)
+    if tensors:
+        torch._foreach_lerp_(tensors, towards, share)
 
 
-def _dense_gradients(parameters: list[Any]) -> list[Tensor]:
-    return [p.grad.to_dense() if p.grad.is_sparse else p.grad for p in parameters]
+def _gradient_of(parameter: Any) -> Tensor:
+    """Laid out in memory as the parameter is, which Adam's kernel takes for granted."""
+    gradient: Tensor = parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad
+    if gradient.stride() == parameter.stride():
+        return gradient
+    return torch.empty_like(parameter).copy_(gradient)
 
 
-def _norm(tensors: list[Tensor]) -> Tensor:
+def norm_of(tensors: list[Tensor]) -> Tensor:
     norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)))
     return norm if norm.dtype is torch.float32 else norm.float()

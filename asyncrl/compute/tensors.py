@@ -20,10 +20,8 @@ def to_arrays(columns: Tensors) -> Columns:
 def copy_out(tensors: Tensors) -> Columns:
     """Copies on the CPU. NumPy has no bfloat16, so that is widened."""
     widened = {torch.bfloat16: torch.float32}
-    return {
-        name: tensor.detach().to("cpu", widened.get(tensor.dtype), copy=True).numpy()
-        for name, tensor in tensors.items()
-    }
+    on_cpu = {name: t.detach().to("cpu", widened.get(t.dtype), copy=True) for name, t in tensors.items()}
+    return to_arrays(on_cpu)
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:

@@ -31,7 +31,7 @@ class AlgorithmSettings(Section, frozen=True, kw_only=True):
     name: Part = None
     """ppo, impala, dqn, sac or bc; or your own Algorithm class."""
     batch_steps: Count | None = None
-    """Env steps for each turn of the learner, over all envs. Default: 2048 for ppo and 512 for impala, or 32
+    """Env steps for each batch, over all envs. Default: 2048 for ppo and 512 for impala, or 32
     for each env if that is more; 512 for dqn and 64 for sac, or 1 for each env; 2048 for bc. Fewer where
     over 8 agents act at once."""
     learning_rate: Schedule | None = None
@@ -60,11 +60,13 @@ class AlgorithmSettings(Section, frozen=True, kw_only=True):
             raise ConfigError(f"algorithm.name = {name!r:.80}: expected a subclass of asyncrl.Algorithm")
         return settings
 
+    @property
+    def is_built_in(self) -> bool:
+        return isinstance(self.name, str) and self.name in ALGORITHMS
+
     def algorithm_class(self) -> Any:
         """This imports torch. A built-in one is named like its settings, in a module called `name`."""
-        name = self.name
-        if isinstance(name, str) and name in ALGORITHMS:
-            name = f"asyncrl.algorithms.{name}:{ALGORITHMS[name].__name__}"
+        name = f"asyncrl.algorithms.{self.name}:{self.name.upper()}" if self.is_built_in else self.name
         return load("algorithm.name", name)
 
     @property

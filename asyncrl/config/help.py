@@ -64,9 +64,8 @@ def _of_algorithms() -> list[Described]:
 
 def _default(section: type[Section], field: msgspec.structs.FieldInfo) -> str:
     usual = getattr(section, "usual", {}).get(field.name, (field.default,) * 2)
-    plain, images = (
-        "" if v in (None, msgspec.NODEFAULT, ()) else msgspec.json.encode(v).decode() for v in usual
-    )
+    unset = None, msgspec.NODEFAULT, ()
+    plain, images = ("" if value in unset else msgspec.json.encode(value).decode() for value in usual)
     return plain if plain == images else f"{plain} ({images} with images)"
 
 

@@ -86,9 +86,9 @@ def merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, An
         # Beside a table of its settings, an algorithm's name alone stands for a table too.
         if key == "algorithm" and (isinstance(under, Mapping) or isinstance(over, Mapping)):
             under, over = ({"name": side} if isinstance(side, str | type) else side for side in (under, over))
-        merged[key] = (
-            merge(under, over) if isinstance(under, Mapping) and isinstance(over, Mapping) else value
-        )
+        merged[key] = value
+        if isinstance(under, Mapping) and isinstance(over, Mapping):
+            merged[key] = merge(under, over)
     return merged
 
 
@@ -157,11 +157,8 @@ def _unknown_key(section: type[Section], key: str) -> str:
         known = ", ".join(section.__struct_fields__)
         return f"algorithm.{key} is not a setting of {section.__name__}, which has {known}"
     # A key in the wrong table is as common as a misspelt one, so look in all of them, this one first.
-    paths = {
-        name: table.path_of(name)
-        for table in (*(table for table in reversed(tables) if table.path != section.path), section)
-        for name in table.__struct_fields__
-    }
+    others = [table for table in reversed(tables) if table.path != section.path]
+    paths = {name: table.path_of(name) for table in (*others, section) for name in table.__struct_fields__}
     if nearest := get_close_matches(spelled, paths, n=1):
         return f"{problem}: did you mean {paths[nearest[0]]}?"
     return f"{problem}: expected one of {', '.join(section.__struct_fields__)}"

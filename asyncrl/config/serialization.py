@@ -142,9 +142,8 @@ def _means_its_own_folder(file: Path, text: str, run_dir: object) -> bool:
     if run_dir == _THIS_FOLDER:
         return True
     # Version 0.1.0 wrote the folder's path, under a header with nothing after the format.
-    if not (
-        text.startswith(f"{RECORD_HEADER} 1\n") and file.name in RECORD_NAMES and isinstance(run_dir, str)
-    ):
+    is_format_1 = text.startswith(f"{RECORD_HEADER} 1\n") and file.name in RECORD_NAMES
+    if not (is_format_1 and isinstance(run_dir, str)):
         return False
     return _is_a_runs_record(file) or Path(run_dir, "checkpoints").expanduser().is_dir()
 

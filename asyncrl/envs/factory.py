@@ -12,13 +12,8 @@ from numbers import Real
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import (
-    EnvSpec as Registration,
-    find_highest_version,
-    get_env_id,
-    load_env_creator,
-    parse_env_id,
-)
+from gymnasium.envs import registration as ids
+from gymnasium.envs.registration import EnvSpec as Registration, load_env_creator
 
 from asyncrl.config.imports import folder_after_import, load_module, signature_of, suggest
 from asyncrl.config.serialization import name_of
@@ -236,12 +231,12 @@ def _registration(env_id: str) -> Registration | Callable[..., Any]:
 def _find_id(env_id: str) -> Registration | None:
     """An id without a version means the newest."""
     try:
-        namespace, name, version = parse_env_id(env_id)
+        namespace, name, version = ids.parse_env_id(env_id)
     except gymnasium.error.Error:
         return None
     if version is None:
-        version = find_highest_version(namespace, name)
-    return gymnasium.registry.get(get_env_id(namespace, name, version))
+        version = ids.find_highest_version(namespace, name)
+    return gymnasium.registry.get(ids.get_env_id(namespace, name, version))
 
 
 def _pettingzoo_factory(env_id: str) -> Callable[..., Any] | None:

@@ -50,7 +50,7 @@ class Fault(Struct, frozen=True):
         if not 0 <= self.probability <= 1:
             raise ConfigError(f"a fault's probability is {self.probability!r}: expected a number from 0 to 1")
         if self.kind == "nan" and self.phase not in ("step", "reset"):
-            raise ConfigError(f"a nan fault needs data to spoil, and {self.phase} returns none")
+            raise ConfigError(f"a nan fault needs data to corrupt, and {self.phase} returns none")
 
 
 def inject_faults(

@@ -80,9 +80,7 @@ class ActionHistory:
         self.codecs: dict[int, AgentCodec] = {}
         """The spaces of all the agents seen so far, in a multi-agent env."""
         columns = buffers.actions if spec.agents is None else {AGENT_ACTIONS: np.empty(slots, object)}
-        self._actions = {
-            name: np.zeros((_ACTIONS_KEPT, *column.shape), column.dtype) for name, column in columns.items()
-        }
+        self._actions = {name: np.zeros((_ACTIONS_KEPT, *c.shape), c.dtype) for name, c in columns.items()}
 
     def note_reset(self, slots: Array) -> None:
         self._episode_starts[slots] = self.steps[slots]

@@ -13,7 +13,7 @@ from asyncrl.envs.env_state import EnvState
 from asyncrl.envs.hosts.host import Host
 from asyncrl.envs.hosts.messages import Done, Sharing
 from asyncrl.envs.hosts.slow_calls import HEAVY_S, SlowCallTotals
-from asyncrl.envs.slots import SlotMap
+from asyncrl.envs.spaces import SlotMap
 from asyncrl.episodes.chunks import Array
 from asyncrl.machine import usable_cores
 

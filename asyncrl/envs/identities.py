@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from asyncrl.config import Config, Runners
 from asyncrl.envs.calls import EnvCall
 from asyncrl.envs.context import Identity
-from asyncrl.envs.slots import SlotMap
+from asyncrl.envs.spaces import SlotMap
 from asyncrl.seeding import Stream, derive_seed
 
 
@@ -76,6 +76,5 @@ class EnvIdentities:
 
     def renew_all(self, *, after_failure: bool = True) -> None:
         """Count a restart of every sub-env, for a runner that starts again."""
-        self.members = [
-            replace(i, restarts=i.restarts + 1, recreated_worker=after_failure) for i in self.members
-        ]
+        members = (replace(identity, recreated_worker=after_failure) for identity in self.members)
+        self.members = [replace(identity, restarts=identity.restarts + 1) for identity in members]

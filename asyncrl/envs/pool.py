@@ -80,8 +80,8 @@ class EnvPool:
         return bool(self._supervisor.assignment.awaited)
 
     @property
-    def settled(self) -> bool:
-        return self._supervisor.settled and not self._staggering
+    def is_idle(self) -> bool:
+        return self._supervisor.is_idle and not self._staggering
 
     @property
     def last_tick(self) -> Done | None:
@@ -288,10 +288,6 @@ class _SlotStatusReader:
 
     def _row(self, env: EnvState) -> SlotStatus:
         identity = self._identities.members[env.index]
-        return SlotStatus(
-            env_index=identity.env_index,
-            worker_index=identity.worker_index,
-            in_evaluation=identity.in_evaluation,
-            state=env.health.value,
-            step_s=self._step_s.item(env.index) or None,
-        )
+        step_s = self._step_s.item(env.index) or None
+        place = {key: getattr(identity, key) for key in ("env_index", "worker_index", "in_evaluation")}
+        return SlotStatus(**place, state=env.health.value, step_s=step_s)

@@ -90,7 +90,5 @@ def _map(descriptor: int, rows: int, columns: Sequence[tuple[tuple[int, ...], An
     *offsets, total = np.cumsum([0, *(size + -size % _CACHE_LINE for size in sizes)]).tolist()
     os.ftruncate(descriptor, total)
     memory = mmap.mmap(descriptor, total)
-    return [
-        np.ndarray((rows, *shape), dtype, memory, offset)
-        for (shape, dtype), offset in zip(columns, offsets, strict=True)
-    ]
+    placed = zip(columns, offsets, strict=True)
+    return [np.ndarray((rows, *shape), dtype, memory, offset) for (shape, dtype), offset in placed]

@@ -1,15 +1,15 @@
-"""Gymnasium spaces as flat lists of leaves, each of which is one column."""
+"""Gymnasium spaces as flat lists of leaves, each of which is one column; and an env's slots."""
 
 from collections.abc import Mapping
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from gymnasium import spaces
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from asyncrl.envs.slots import SlotMap
+from asyncrl.episodes.chunks import Array
 from asyncrl.episodes.schema import Keys, flatten, nest
 from asyncrl.errors import ConfigError
 
@@ -20,6 +20,7 @@ _SUPPORTED = "Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of t
 _SMALLEST_IMAGE_SIDE = 5
 _SMALLEST_CAMERA_SIDE = 32
 _BRIGHTEST_PIXEL = 255
+Slots = TypeVar("Slots", int, Array)
 
 
 class _Leaf(Struct, frozen=True, tag=True):
@@ -91,7 +92,7 @@ Leaf = BoxLeaf | ImageLeaf | DiscreteLeaf
 class Space(Struct, frozen=True):
     leaves: tuple[Leaf, ...]
     nesting: Any
-    """The space's shape in dicts and lists, with leaf names at the tips."""
+    """The space's shape in dicts and lists, with the leaves' names in their places."""
 
     @property
     def discrete_leaves(self) -> list[DiscreteLeaf]:
@@ -139,7 +140,7 @@ class EnvSpec(Struct, frozen=True):
     """Set for a multi-agent env, which has no spaces of its own: those of its `possible_agents`, if any."""
 
     @property
-    def slot_map(self) -> SlotMap:
+    def slot_map(self) -> "SlotMap":
         return SlotMap(self.width)
 
     @property
@@ -234,3 +235,30 @@ def _as_space(leaf: Leaf) -> Any:
     if isinstance(leaf, ImageLeaf) and leaf.peak:
         return spaces.Box(0, leaf.peak, leaf.shape, np.float32)
     return spaces.Box(-np.inf, np.inf, leaf.shape, np.float32)
+
+
+class SlotMap(Struct, frozen=True):
+    """The arithmetic between env instances and slots. An instance has one slot for each sub-env."""
+
+    width: int = 1
+
+    def slots_of(self, index: int) -> slice:
+        return slice(index * self.width, (index + 1) * self.width)
+
+    def instance_of(self, slots: Slots) -> Slots:
+        return slots // self.width
+
+    def by_instance(self, of_slots: Array) -> Array:
+        """Values for all the slots, in a row for each instance."""
+        return of_slots.reshape(-1, self.width)
+
+    def count_slots(self, instances: int) -> int:
+        return instances * self.width
+
+    def count_instances(self, num_envs: int) -> int:
+        """As many as fit in `num_envs` slots, or else one."""
+        return max(1, num_envs // self.width)
+
+    def count_reserved(self, num_envs: int) -> int:
+        """The slots that are set aside for `num_envs`, used or not."""
+        return max(num_envs, self.width)

@@ -19,8 +19,7 @@ from asyncrl.envs.hosts.host import Host, HostExit
 from asyncrl.envs.hosts.launcher import Launcher
 from asyncrl.envs.identities import EnvIdentities
 from asyncrl.envs.shared_memory import SharedMemory
-from asyncrl.envs.slots import SlotMap
-from asyncrl.envs.spaces import EnvSpec
+from asyncrl.envs.spaces import EnvSpec, SlotMap
 from asyncrl.episodes.chunks import Array
 from asyncrl.episodes.episode import End
 from asyncrl.errors import ConfigError, EnvError
@@ -72,7 +71,7 @@ class EnvSupervisor:
         return self._launcher.mode
 
     @property
-    def settled(self) -> bool:
+    def is_idle(self) -> bool:
         """Whether no env call is in progress and no instance is waiting to be built."""
         return not any(env.host for env in self._down) and bool(self.assignment.idle.all())
 
@@ -117,11 +116,9 @@ class EnvSupervisor:
     async def call_envs(self, function: EnvCall) -> list[Any]:
         """Run `function` on each instance that exists, between its steps. Raises `EnvError` if it raises."""
         payload = wrap(function, remote=self._remote)
-        futures = [
-            env.host.call_env(messages.Call(env.index, payload))
-            for env in self.envs
-            if env.health in (Health.UP, Health.BUILDING) and env.host and env.host.accepting
-        ]
+        live = (env for env in self.envs if env.health in (Health.UP, Health.BUILDING))
+        calls = ((env.host, messages.Call(env.index, payload)) for env in live)
+        futures = [host.call_env(call) for host, call in calls if host and host.accepting]
         replies = [reply for future in futures if (reply := await asyncio.shield(future))]
         for reply in replies:
             if reply.error is not None:

@@ -4,9 +4,9 @@ import fcntl
 import io
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO
 
 import numpy as np
 from msgspec import Struct
@@ -32,7 +32,7 @@ class _Header(Struct, omit_defaults=True):
 
 
 class RecordingWriter:
-    """Appends to the recording at `path`, which it creates if need be. Use it as a context manager.
+    """Appends to the recording at `path`, which it creates if need be.
 
     A torn end is cut off first. Any other file is left as it is: one that is foreign or damaged raises
     `FormatError`, and one of another env, or with another writer, raises `ConfigError`.
@@ -82,12 +82,6 @@ class RecordingWriter:
     def close(self) -> None:
         self._file.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def _prepare(self, header: _Header, like: Chunks | None) -> None:
         file = self._file
         opening = io.BytesIO()
@@ -128,7 +122,7 @@ def write_episodes(path: str | os.PathLike[str], episodes: Episode | Iterable[Ep
                 continue
             schema = schema or Schema.of(chunks, nestings)
             message = codec.encode(schema.conform(chunks))
-            writer = writer or stack.enter_context(RecordingWriter(path, *nestings, like=chunks))
+            writer = writer or stack.enter_context(closing(RecordingWriter(path, *nestings, like=chunks)))
             writer.write(message)
     if writer is None:
         raise ValueError(f"nothing was written to {path}: give at least one episode with a step")

@@ -147,7 +147,7 @@ class Evaluator:
                         job.result.set_result(self._result(job, "complete"))
                     else:  # it was cancelled, and a call that hangs must not hold up the next
                         with anyio.move_on_after(_SETTLE_S) as settling:
-                            await runner.start_afresh()
+                            await runner.abandon_all()
                         if settling.cancelled_caught:
                             return
             finally:

@@ -74,7 +74,7 @@ class EvaluationRound:
     async def play(self, runner: Runner, observers: EvaluationObservers) -> None:
         """Raises `EnvError` if no episode can begin. It may be called again with a new runner."""
         self.crashed += len(self._withdraw(np.arange(len(self._numbers))))
-        await runner.start_afresh()
+        await runner.abandon_all()
         self._numbers = np.full(runner.pool.size, _NOT_COUNTED)
         runner.listener = self
         while not self.complete and not self.cancelled:
@@ -88,9 +88,9 @@ class EvaluationRound:
             results = await runner.receive()
             self.steps += int(np.count_nonzero(results.outcomes != STARTED))
             self.reward += float(results.rewards.sum())
-            # A failed reset interrupts no episode, but it does spoil the group.
-            spoiled = self._withdraw(np.flatnonzero(runner.states <= IDLE))
-            self._failed_resets.update({self._group_of[number] for number in spoiled})
+            # A failed reset interrupts no episode, but its group must be played again.
+            withdrawn = self._withdraw(np.flatnonzero(runner.states <= IDLE))
+            self._failed_resets.update({self._group_of[number] for number in withdrawn})
             if self.complete and not self._by_steps and (outlier := self.attempts.pop_outlier()) is not None:
                 self._retries.add(self._group_of[outlier])
             if runner.recorder.steps >= _STEPS_HELD or self.complete:
@@ -144,7 +144,7 @@ class EvaluationRound:
         return next(self._new_groups) if self._by_steps or len(self._group_of) < self._duration else None
 
     def _seed_of(self, group: int) -> int:
-        """A seed that the env cannot begin from gives way to another. No policy has a part in that."""
+        """A seed that the env cannot begin from is replaced by another. No policy has a part in that."""
         if (failures := self._failed_resets[group]) >= _MAX_FAILED_RESETS:
             raise EnvError(f"the reset for one episode failed {failures} times")
         if substitute := failures // _RESETS_OF_ONE_SEED:

@@ -128,10 +128,8 @@ class Player:
         """See `Policy.act`."""
         spec = self._spec
         rewards = np.array([reward], float)
-        columns = {
-            leaf.name: leaf_value(leaf, observation, leaf.shape)[None].copy()
-            for leaf in spec.observation.leaves
-        }
+        leaves = spec.observation.leaves
+        columns = {leaf.name: leaf_value(leaf, observation, leaf.shape)[None].copy() for leaf in leaves}
         mask = find_mask(observation, info) if action_mask is None else action_mask
         masks = np.ones((1, self._mask_size), bool)
         if mask is not None and self._mask_size:

@@ -99,11 +99,10 @@ class Pipeline(nn.Module):
         return self._through(self._recorded, columns)
 
     def learn(self, chunks: Chunks) -> list[Event]:
-        return [
-            event
-            for place in self._learners
-            for event in self.steps[place].learn_from(self._seen_by(place, chunks), chunks)
-        ]
+        events: list[Event] = []
+        for place in self._learners:
+            events += self.steps[place].learn_from(self._seen_by(place, chunks), chunks)
+        return events
 
     def _through(self, connectors: list[Connector], columns: Tensors) -> Tensors:
         """The changed columns; and under `<place>:<name>`, changed ones that a connector will learn from."""
@@ -111,9 +110,8 @@ class Pipeline(nn.Module):
         seen: Tensors = {}
         for place, connector in enumerate(connectors):
             if changed and place in self._learners:
-                seen |= {
-                    f"{place}:{name}": changed[name] for name in self._learners[place] if name in changed
-                }
+                read = (name for name in self._learners[place] if name in changed)
+                seen |= {f"{place}:{name}": changed[name] for name in read}
             changed |= connector(columns | changed)
             if place in self._unchecked:
                 self._check(place, columns | changed)

@@ -6,6 +6,7 @@ the GIL. Log-probabilities are worked out only here, in torch, and for many tick
 
 import math
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -179,13 +180,10 @@ class ActionDistribution(nn.Module):
         """Rule out the discrete actions that `masks`, which is (B, mask_size), forbids. None allows all."""
         if masks is None:
             return outputs
-        pieces = [
-            torch.where(masks[:, self._mask_columns[name]], piece, _FORBIDDEN)
-            if name in self._mask_columns
-            else piece
-            for name, _, piece in self._split(outputs)
-        ]
-        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
+        pieces = {name: piece for name, _, piece in self._split(outputs)}
+        for name, columns in self._mask_columns.items():
+            pieces[name] = torch.where(masks[:, columns], pieces[name], _FORBIDDEN)
+        return pieces[self._names[0]] if len(pieces) == 1 else torch.cat(list(pieces.values()), 1)
 
     def mode(self, outputs: Tensor) -> Tensors:
         """The most likely action."""
@@ -202,11 +200,8 @@ class ActionDistribution(nn.Module):
     def rsample(self, outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """For the squashed head: `Squashed.rsample` for all the leaves, side by side."""
         noises = noise.split_with_sizes([size // 2 for size in self._sizes], 1)
-        pairs = [
-            part.rsample(piece, own)
-            for (_, part, piece), own in zip(self._split(outputs), noises, strict=True)
-            if isinstance(part, Squashed)
-        ]
+        parts: Any = self._split(outputs)
+        pairs = [part.rsample(piece, own) for (_, part, piece), own in zip(parts, noises, strict=True)]
         samples, log_probs = zip(*pairs, strict=True)
         return samples[0] if len(samples) == 1 else torch.cat(samples, 1), _total(list(log_probs))
 

@@ -20,6 +20,8 @@ _FEW_ACTIONS = 64
 class Head:
     """Logits for discrete actions, and means for continuous ones. A subclass overrides what differs."""
 
+    built_in_as = "plain"
+    """The name under which this very class is stored."""
     has_value = False
     """Whether the network has a critic beside the actor."""
     activation = "relu"
@@ -42,12 +44,15 @@ class Head:
 
 
 class ActorCriticHead(Head):
+    built_in_as = "stochastic"
     has_value = True
     activation = "tanh"
 
 
 class QHead(Head):
     """A Q-value for each action, of which the highest that is allowed is taken."""
+
+    built_in_as = "q"
 
     def check(self, actions: Space) -> None:
         if len(actions.leaves) > 1:
@@ -66,6 +71,8 @@ class QHead(Head):
 class SquashedHead(Head):
     """A mean and a deviation for each number of the action, whose samples go through tanh."""
 
+    built_in_as = "squashed"
+
     def check(self, actions: Space) -> None:
         if unbounded := [leaf for leaf in actions.leaves if not _is_bounded_box(leaf)]:
             raise _unsuited("sac needs Box actions with bounds", _described(unbounded[0]), actions)
@@ -77,7 +84,7 @@ class SquashedHead(Head):
         return Squashed(leaf)
 
 
-BUILT_IN_HEADS = {"stochastic": ActorCriticHead, "q": QHead, "squashed": SquashedHead}
+BUILT_IN_HEADS = {head.built_in_as: head for head in (Head, ActorCriticHead, QHead, SquashedHead)}
 
 
 class Dueling(Mlp):

@@ -44,6 +44,9 @@ class Network(nn.Module):
         features = self.encoder.size + (self.lstm.size if self.lstm else 0)
         with nullcontext() if policy_spec.has_built_in_head else seeded_global_generator(derive_seed(seed)):
             self.actor = head.layers(features, outputs, model)
+        if not policy_spec.has_built_in_head:
+            example = self.actor.eval()(torch.zeros(2, features))
+            width_of(example, "the head's layers must return outputs", outputs)
         if head.has_value:
             self.critic = Critic(features, model)
 

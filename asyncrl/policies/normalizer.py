@@ -1,7 +1,7 @@
 """The connector that brings observations to mean 0 and deviation 1, whatever their units.
 
 No threshold here is absolute, so scaling or shifting the observations changes nothing. A value counts for at
-most 10 deviations, so an outlier cannot spoil the statistics. A range that has moved for good replaces them.
+most 10 deviations, so an outlier cannot distort the statistics. A range that moves for good replaces them.
 """
 
 import math

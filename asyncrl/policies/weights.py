@@ -3,9 +3,11 @@
 from typing import Any, Literal, NamedTuple, Self
 
 from msgspec import Struct, field
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from asyncrl.config import Config, Connectors, Model
+from asyncrl.config.imports import FILE_MODULE
+from asyncrl.config.serialization import recorded
 from asyncrl.envs.spaces import BoxLeaf, EnvSpec, ImageLeaf, Space
 from asyncrl.episodes.chunks import Columns
 
@@ -42,6 +44,9 @@ class PolicySpec(Struct, frozen=True):
     def of(cls, config: Config, *, measures_scales: bool = True) -> Self:
         connectors = replace(config.connectors, to_learner=())
         return cls(config.model, connectors, config.algorithm.head, measures_scales)
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "head", _by_name(self.head))
 
     def observed(self, space: Space) -> Space:
         """The space as our networks take it. Only bytes go into the CNN without being normalised."""
@@ -92,3 +97,13 @@ class PolicyWeights(Struct, frozen=True, eq=False):
 
 def source_of(key: PolicyKey) -> int | str | None:
     return key.source if isinstance(key, Opponent) else None
+
+
+def _by_name(head: Any) -> Any:
+    """Our own heads then load without imports, and one from a file can reach another process."""
+    if isinstance(head, dict):
+        return head | {"name": _by_name(head["name"])}
+    if not isinstance(head, type):
+        return head
+    is_in_file = head.__module__.startswith(FILE_MODULE) and "<" not in head.__qualname__
+    return recorded(head) if is_in_file else vars(head).get("built_in_as", head)

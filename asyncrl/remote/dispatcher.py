@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 from asyncrl.actors.supervisor import unwrapped_errors
 from asyncrl.config import PPO, Config
-from asyncrl.config.algorithms import ALGORITHMS
 from asyncrl.config.serialization import name_of
 from asyncrl.envs.hosts.launcher import Launcher
 from asyncrl.envs.hosts.pickling import pack
@@ -42,7 +41,7 @@ class Dispatcher:
         self._device = str(device) if config.runners.placement == "process" else "cpu"  # Ray reserves no GPU
         self._max_lag = config.algorithm.max_policy_lag
         # The env is sent separately, and a user's algorithm settings may not be importable there.
-        algorithm = config.algorithm if type(config.algorithm) in ALGORITHMS.values() else PPO()
+        algorithm = config.algorithm if config.algorithm.is_built_in else PPO()
         evaluation = replace(config.evaluation, env=None, env_config={})
         self._config = replace(config, env=name_of(config.env), algorithm=algorithm, evaluation=evaluation)
         self._env_factory = pack(launcher.factory)

@@ -67,7 +67,7 @@ class Report(Struct):
     error: Exception | None = None
     steps_held: int = 0
     healthy: int = 0
-    settled: bool = False
+    is_idle: bool = False
     acting_s: float = 0.0
     logged: dict[str, float] = {}
     slots: list[SlotStatus] | None = None

@@ -26,7 +26,7 @@ from asyncrl.runners.runner import RunnerChannels
 
 
 class RunnerProxy:
-    """Stands in for a remote runner's pool."""
+    """A remote runner's `RunnerHandle`."""
 
     spec: EnvSpec
     traits: EnvTraits
@@ -40,6 +40,7 @@ class RunnerProxy:
         self._identities = identities
         self._channels = channels
         self._steps = steps
+        self._wake_sender = steps.wake.set
         self._grant_steps = 0
         self._unsent = Instructions()
         self._last_report = Report()
@@ -57,8 +58,8 @@ class RunnerProxy:
         return self._last_report.healthy
 
     @property
-    def settled(self) -> bool:
-        return self._last_report.settled
+    def is_idle(self) -> bool:
+        return self._last_report.is_idle
 
     def slots(self) -> list[SlotStatus]:
         return [replace(slot) for slot in self._slots]
@@ -165,9 +166,6 @@ class RunnerProxy:
             else:
                 future.set_result(result)
         self._wake_sender()
-
-    def _wake_sender(self) -> None:
-        self._steps.wake.set()
 
     def _update_rate_limiter(self, sent: int = 0) -> None:
         # A VectorEnv may overshoot its grants, and a runner with no working env cannot use its own. Neither

@@ -1,4 +1,4 @@
-"""The runner's side: the usual `work`, with its channels joined to a link."""
+"""The runner's side: the usual training runner, with its channels joined to a link."""
 
 import asyncio
 import pickle
@@ -150,11 +150,11 @@ class RunnerServer:
                 report.restarts = self._restarts = restarts
             if pool is not None:
                 report.healthy = pool.healthy
-                report.settled = channels.gate.closed and pool.settled
+                report.is_idle = channels.gate.closed and pool.is_idle
                 if time.monotonic() >= self._slots_due:
                     report.slots = pool.slots()
                     self._slots_due = time.monotonic() + _SLOTS_S
-            with anyio.CancelScope(shield=True):  # half a message would spoil the last report
+            with anyio.CancelScope(shield=True):  # half a message would corrupt the last report
                 await self._link.send(cloudpickle.dumps(report))
 
     def _emit(self, event: Event) -> None:

@@ -95,7 +95,7 @@ class Runner:
         self._has_submitted = False
         self.is_waiting = True
         await self.pool.wait()
-        while not self.pool.failed and (self.pool.starting or (self.lockstep and not self.pool.settled)):
+        while not self.pool.failed and (self.pool.starting or (self.lockstep and not self.pool.is_idle)):
             if not self.pool.starting:
                 self.pool.submit()
             await self.pool.wait()
@@ -166,7 +166,7 @@ class Runner:
             self.collector.end(running, End.ABANDONED)
             await self._fire_end_hooks(running)
 
-    async def start_afresh(self) -> None:
+    async def abandon_all(self) -> None:
         """Let the calls in progress finish, abandon every open episode, and discard the recorded steps."""
         self.listener = None
         while True:
@@ -174,7 +174,7 @@ class Runner:
             await self.receive()
             self.pool.submit()
             # A VectorEnv leaves a command unanswered until all of its slots have one.
-            if not np.isin(self.states, (RESETTING, STEPPING)).any() or self.pool.settled:
+            if not np.isin(self.states, (RESETTING, STEPPING)).any() or self.pool.is_idle:
                 break
             self._has_submitted = True
         await self.abandon(np.arange(self.pool.size))
@@ -318,7 +318,7 @@ def _single_agent_weights(policies: PolicyWeights, pool: EnvPool) -> Weights:
 
 
 class RunnerHandle(Protocol):
-    """A working runner's envs, as the rest of the run sees them: an `EnvPool`, or a stand-in for one."""
+    """A working runner's envs, as the rest of the run sees them: an `EnvPool`, or a proxy for one."""
 
     @property
     def spec(self) -> EnvSpec: ...
@@ -330,7 +330,7 @@ class RunnerHandle(Protocol):
     def healthy(self) -> int: ...
 
     @property
-    def settled(self) -> bool: ...
+    def is_idle(self) -> bool: ...
 
     def slots(self) -> list[SlotStatus]: ...
 

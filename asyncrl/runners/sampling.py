@@ -57,7 +57,7 @@ class Sampler:
 
     async def _episodes(self, count: int) -> list[Episode]:
         runner = self._runner
-        await runner.start_afresh()
+        await runner.abandon_all()
         first_id = runner.recorder.next_episode_id
         while True:
             started = runner.recorder.next_episode_id - first_id

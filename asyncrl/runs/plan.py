@@ -1,4 +1,4 @@
-"""What is settled once the first env is built: the defaults that depend on it, and the starting state."""
+"""What is resolved once the first env is built: the defaults that depend on it, and the starting state."""
 
 import math
 import tomllib
@@ -172,9 +172,8 @@ def measure_run(config: Config, spec: EnvSpec, traits: EnvTraits, *, atari: bool
             return learner
 
     learner = anyio.run(build)
-    return RunSize(
-        learner.encoders(), learner.parameter_count, batch_steps, batch_steps * size, learner.state.nbytes
-    )
+    encoders, parameters = learner.encoders(), learner.parameter_count
+    return RunSize(encoders, parameters, batch_steps, batch_steps * size, learner.state.nbytes)
 
 
 def _training_envs(config: Config, spec: EnvSpec) -> int:

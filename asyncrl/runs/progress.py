@@ -57,9 +57,8 @@ class ProgressReporter:
 
     def update(self) -> Update:
         state, counts = self._learner.state, self._run.stats.counts
-        return Update(
-            state.env_steps, state.updates, counts.episodes, counts.episode_return, self._learner.metrics
-        )
+        metrics = self._learner.metrics
+        return Update(state.env_steps, state.updates, counts.episodes, counts.episode_return, metrics)
 
     def progress(self, *, final: bool = False) -> Progress:
         runner_group, learner, counts = self._run.runner_group, self._learner, self._run.stats.counts
@@ -103,9 +102,8 @@ class ProgressReporter:
             stage = "paused" if run.runner_group.paused else "training" if self.has_updated else "starting"
             for slot in self._slots.values():
                 slot.state, slot.phase, slot.busy_s = "down", None, 0.0
-        self._slots |= {
-            slot.env_index: slot for runner in run.runner_group.runners for slot in runner.slots()
-        }
+        for runner in run.runner_group.runners:
+            self._slots |= {slot.env_index: slot for slot in runner.slots()}
         training = [run.stats.with_history(slot) for slot in self._slots.values()]
         run.stats.update_awaited(training)
         evaluation = [run.stats.with_history(slot) for slot in run.evaluator.slots()]

@@ -119,7 +119,7 @@ class RunnerGroup:
     async def wait_until_idle(self) -> None:
         """With the gate closed, wait for the env calls in progress, but not for one that is stuck."""
         with anyio.move_on_after(_IDLE_TIMEOUT_S):
-            while not all(runner.settled for runner in self.runners):
+            while not all(runner.is_idle for runner in self.runners):
                 await anyio.sleep(_POLL_S)
 
     async def _supervise(self, identities: EnvIdentities, run_runner: RunRunner) -> None:

@@ -22,10 +22,6 @@ from asyncrl.runners.sampling import Sampler
 from asyncrl.runs.initial_policies import evaluation_opponents, initial_policies
 
 
-def _ignore(event: Event) -> None:
-    pass
-
-
 @asynccontextmanager
 async def open_sampler(
     config: Config, launcher: Launcher, policies: PolicyWeights | None
@@ -35,7 +31,7 @@ async def open_sampler(
     by_runner = EnvIdentities.split(config.runners.num_envs, config.runners.num_env_runners, config.seed)
     identities = EnvIdentities.join(by_runner)
     with single_threaded():
-        async with open_pool(config, identities, launcher, _ignore) as pool:
+        async with open_pool(config, identities, launcher, lambda _: None) as pool:
             policies = policies or initial_policies(config, pool.spec)
             async with open_pool_runner(config, identities, pool, policies, device, hooks) as runner:
                 yield Sampler(runner)
@@ -46,7 +42,7 @@ async def evaluate_once(
     launcher: Launcher,
     policies: PolicyWeights,
     env_steps: int = 0,
-    emit: Callable[[Event], None] = _ignore,
+    emit: Callable[[Event], None] = lambda _: None,
     observers: EvaluationObservers | None = None,
 ) -> EvaluationResult:
     hooks = Hooks(config.callbacks)

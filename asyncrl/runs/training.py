@@ -68,9 +68,8 @@ class Training:
         self._reporter = ProgressReporter(run, learner)
         self._recordings = TrainingRecordings(run.folder.path, plan.config, learner, run.emit)
         self.checkpointer = Checkpointer(run, plan, learner, self._recordings)
-        self._evaluations = EvaluationScheduler(
-            run, plan, self.checkpointer.save_best, partial(self.stop, "eval_return")
-        )
+        on_target = partial(self.stop, "eval_return")
+        self._evaluations = EvaluationScheduler(run, plan, self.checkpointer.save_best, on_target)
         run.stats.set_target(plan.config.stop.episode_return, partial(self.stop, "episode_return"))
         self._cached_policy: Policy | Team | None = None
 

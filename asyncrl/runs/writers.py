@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -84,7 +84,7 @@ class Recordings(ExitStack):
                     path = path.with_stem(f"{path.stem}-{quote(name, safe='')}")
                 nestings = spec.observation.nesting, spec.action.nesting
                 writer = RecordingWriter(path, *nestings, like=decode(message), env=self._env)
-                self._writers[name] = self.enter_context(writer)
+                self._writers[name] = self.enter_context(closing(writer))
             self._writers[name].write(message)
 
 
@@ -113,7 +113,9 @@ class TrainingRecordings(Recordings):
         if not self._config.record:
             return False
         if not self._has_stopped:
-            self._emit(RunWarning(message=f"the recording has stopped, and has given up its end: {cause}"))
+            self._emit(
+                RunWarning(message=f"the recording has stopped, and lost its newest episodes: {cause}")
+            )
         size = _ROOM_FOR_LOGS_BYTES + (self._config.checkpoint.keep + 2) * self._learner.state.nbytes
         return await self._learner.thread.run(self._truncate, size)
 

@@ -16,10 +16,13 @@ NUMBER = spaces.Box(-9, 9, (1,), np.float32)
 CHOICE, THROTTLE = spaces.Discrete(2), spaces.Box(-1, 1, (1,), np.float32)
 
 
-def learner_for(name, actions=CHOICE, *, observations=NUMBER, device="cpu", model=None, **settings):
+def learner_for(
+    name, actions=CHOICE, *, observations=NUMBER, device="cpu", model=None, stop=None, **settings
+):
     """Its networks are linear unless `model` says otherwise, and it takes observations as they are."""
     config = asyncrl.Config(
         env="unused",
+        stop=stop or {},
         algorithm={"name": name, "anneal": False, **settings},
         model={"hidden": [], "normalize_observations": False, **(model or {})},
     )

@@ -9,9 +9,10 @@ from gymnasium import spaces
 from torch import nn
 
 import asyncrl
+from asyncrl.policies.heads import Head, QHead
 from asyncrl.runs.checkpoints.files import Checkpoints
 from tests import toys
-from tests.algorithms.parts import CHOICE, THROTTLE, learner_for, random_chunks, train, weights_of
+from tests.algorithms.parts import CHOICE, THROTTLE, learner_for, random_chunks, set_layer, train, weights_of
 from tests.algorithms.test_replay import Aim, config
 from tests.cli import test_cli
 from tests.conftest import ROOT, logged
@@ -220,3 +221,197 @@ def test_a_bare_tensor_an_appended_module_and_a_scheduler_are_restored():
         train(second, 1)
     moved = second.algorithm.log_alpha.item(), second.algorithm.critics[0].bias.item() - bias
     assert moved == pytest.approx([1 + 0.5 + 0.5 + 0.25] * 2)
+
+
+def test_a_module_that_overrides_train_is_told_of_each_change_of_mode():
+    seen = set()
+
+    class Noisy(nn.Linear):
+        def train(self, mode=True):
+            self.is_noisy = mode
+            return super().train(mode)
+
+        def forward(self, x):
+            seen.add((torch.is_grad_enabled(), self.is_noisy))
+            return super().forward(x)
+
+    train(learner_for("ppo", model={"encoder": lambda space: Noisy(1, 2)}), 8)
+    assert seen == {(True, True), (False, False)}
+
+
+def test_an_optimizer_may_be_made_before_its_module_is_on_the_gpu(cuda):
+    class Early(asyncrl.Algorithm):
+        def __init__(self, setup):
+            super().__init__(setup)
+            critic = nn.Linear(1, 1)
+            self.critic_optimizer = self.new_optimizer(critic.parameters())
+            self.critic = critic
+
+        def update(self, batch, env_steps):
+            return {"grad_norm": self.critic_optimizer.minimize(self.critic.bias.sum())}
+
+    learner = learner_for(Early, device=cuda.device)
+    train(learner, 1)
+    assert learner.metrics["grad_norm"] == 1
+
+
+class Halving(asyncrl.Algorithm):
+    def __init__(self, setup):
+        super().__init__(setup)
+        self.weight = nn.Parameter(torch.ones(1))
+        self.by_hand = torch.optim.SGD([self.weight], lr=self.settings.learning_rate)
+        self.on_schedule = torch.optim.Adam([self.weight], lr=self.learning_rate)
+        self.second_order = torch.optim.LBFGS([self.weight], max_iter=2)
+
+    def state(self):
+        return super().state() | {"by_hand.steps.0": self.weight}
+
+    def update(self, batch, env_steps):
+        def closure():
+            self.second_order.zero_grad()
+            (loss := self.weight.pow(4).sum()).backward()
+            return loss
+
+        self.second_order.step(closure)
+        self.by_hand.param_groups[0]["lr"] /= 2
+        return {}
+
+
+@pytest.mark.parametrize(("setting", "rate"), [(0.4, 0.1), (0.6, 0.3)])
+def test_a_rate_that_was_set_by_hand_goes_on_unless_its_setting_has_changed(setting, rate):
+    first, second = learner_for(Halving, learning_rate=0.4), learner_for(Halving, learning_rate=setting)
+    train(first, 1)
+    second.restore(first.state())
+    train(second, 1)
+    assert second.algorithm.by_hand.param_groups[0]["lr"] == rate
+    assert second.algorithm.on_schedule.param_groups[0]["lr"] is second.algorithm.learning_rate
+
+
+def test_building_a_built_in_algorithm_leaves_the_global_generator_alone(monkeypatch):
+    monkeypatch.setattr(torch.random, "fork_rng", pytest.fail)
+    learner_for("sac", THROTTLE)
+
+
+def test_a_subclass_may_hold_another_policy_and_use_common_names(cuda):
+    teacher = learner_for("ppo", model={"normalize_observations": True}).policy.snapshot()
+
+    class Student(asyncrl.ReplayAlgorithm):
+        def __init__(self, setup):
+            super().__init__(setup)
+            self.teacher = asyncrl.Policy.restore(teacher)
+            self.registry, self.executor, self.gradient_steps = {}, None, 0
+
+        def step(self, minibatch):
+            self.gradient_steps += 1
+            return {}
+
+    learner = learner_for(Student, device=cuda.device, **QUICK)
+    train(learner, 3)
+    assert (learner.algorithm.gradient_steps, learner.algorithm.teacher.act([0.0]) in (0, 1)) == (3, True)
+    assert not [name for name in learner.state() if "teacher" in name]
+
+
+def test_a_bfloat16_target_follows_in_steps_below_its_precision():
+    original = nn.Linear(1, 1, dtype=torch.bfloat16)
+    set_layer(original, [1.0], 1.0)
+    target = asyncrl.Target(original)
+    set_layer(original, [1.25], 1.25)
+    for _ in range(200):
+        target.follow(0.005)
+    assert target.network.bias.item() == pytest.approx(1.25 - 0.25 * 0.995**200, abs=0.01)
+
+
+def test_an_optimizer_that_only_ever_has_bad_gradients_fails_the_run_though_it_is_often_idle():
+    class EveryOther(asyncrl.Algorithm):
+        def update(self, batch, env_steps):
+            if env_steps % 16:
+                self.optimizer.minimize(self.policy.network(batch.inputs).sum() * torch.nan)
+            return {}
+
+    with pytest.raises(asyncrl.TrainingError, match="not finite"):
+        asyncrl.run(config(toys.Constant, {"name": EveryOther, "batch_steps": 8}, 160))
+    assert len(logged("warning")) == 1
+
+
+@pytest.mark.parametrize("chosen", [Head, QHead])
+def test_a_policy_with_one_of_our_heads_loads_without_imports(chosen):
+    class Idle(asyncrl.Algorithm):
+        class Settings(asyncrl.AlgorithmSettings, frozen=True, kw_only=True):
+            head = chosen
+
+        def update(self, batch, env_steps):
+            return {}
+
+    asyncrl.run(config(toys.Masked, {"name": Idle, "batch_steps": 8}, 8))
+    assert asyncrl.load_policy("run").is_built_in
+
+
+def test_a_head_from_a_file_reaches_a_runner_in_another_process():
+    settings = {"runners": {"placement": "process"}, "evaluation": {"interval_steps": 0}}
+    assert asyncrl.run(config(Aim, {"name": TD3}, 128, **settings)).env_steps == 128
+
+
+def test_a_scheduler_follows_a_learning_rate_that_has_changed_and_the_metric_follows_it():
+    class Decaying(asyncrl.Algorithm):
+        def __init__(self, setup):
+            super().__init__(setup)
+            self.sgd = torch.optim.SGD(self.policy.network.parameters(), self.settings.learning_rate)
+            self.scheduler = torch.optim.lr_scheduler.LambdaLR(self.sgd, lambda steps: 1 / (1 + steps))
+
+        def update(self, batch, env_steps):
+            self.sgd.step()
+            self.scheduler.step()
+            return {}
+
+    first, second = (learner_for(Decaying, learning_rate=rate) for rate in (0.1, 0.6))
+    train(first, 1)
+    second.restore(first.state())
+    train(second, 1)
+    assert second.metrics["learning_rate"] == pytest.approx(0.6 / 3)
+
+
+def test_a_module_that_is_made_too_late_to_be_restored_is_named():
+    class Late(asyncrl.Algorithm):
+        def update(self, batch, env_steps):
+            self.critic = getattr(self, "critic", nn.Linear(1, 1))
+            return {}
+
+    for steps in (8, 16):
+        asyncrl.run(config(toys.Constant, {"name": Late, "batch_steps": 8}, steps))
+    [warning] = logged("warning")
+    assert "critic" in warning["message"]
+
+
+class TooNarrow(QHead):
+    def layers(self, features, outputs, model):
+        return nn.Linear(features, 1)
+
+
+class NarrowSettings(asyncrl.ReplaySettings, frozen=True, kw_only=True):
+    head = TooNarrow
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"Settings": NarrowSettings}, r"head's layers .*\(batch, 2\).*\(2, 1\)"),
+        ({"Settings": asyncrl.AlgorithmSettings}, "Mine.Settings .*ReplaySettings"),
+        ({}, "Mine must define"),
+        ({"loss": lambda *_: torch.zeros(())}, "Mine.loss must return"),
+        ({"step": lambda *_: None}, "must return a dict"),
+        ({"step": lambda *_: {"odd": None}}, "must return a dict.*odd"),
+        ({"state": lambda _: {"count": torch.tensor(0)}}, "count"),
+        ({"state": lambda _: {"count": 0}}, "count"),
+    ],
+)
+def test_a_mistake_in_an_algorithm_is_named(members, message):
+    algorithm = type("Mine", (asyncrl.ReplayAlgorithm,), members)
+    with pytest.raises(asyncrl.ConfigError, match=message):
+        train(learner_for(algorithm, **({} if "Settings" in members else QUICK)), 1)
+
+
+@pytest.mark.parametrize("metrics", [None, {"many": torch.zeros(2)}])
+def test_an_update_must_return_scalars(metrics):
+    algorithm = type("Mine", (asyncrl.Algorithm,), {"update": lambda *_: metrics})
+    with pytest.raises(asyncrl.ConfigError, match=r"must return a dict|many"):
+        train(learner_for(algorithm), 1)

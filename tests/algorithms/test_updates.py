@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 import asyncrl
 from asyncrl import End
-from tests.algorithms.parts import THROTTLE, columns, learner_for, set_layer
+from tests.algorithms.parts import THROTTLE, columns, learner_for, set_layer, train
 from tests.episodes.test_codec import make_chunks
 
 LOG_DENSITY_AT_MEAN = -0.5 * math.log(2 * math.pi)
@@ -58,6 +58,22 @@ def test_impala_weights_each_error_by_its_capped_ratio():
     assert metrics["policy_loss"] == pytest.approx(-gain, abs=1e-3)
     assert metrics["value_loss"] == pytest.approx((0.8**2 + 1 + 1) / 3 / 0.8994**2, abs=1e-3)
     assert metrics["capped_fraction"] == pytest.approx(2 / 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "returns"),
+    [
+        ("ppo", {"gae_lambda": 0.5}, [1 + 0.5 * 0.5 * 4, 4]),
+        ("impala", {"trace_lambda": 0.5, "max_trace": 1.5}, [1 + 0.5 * 0.5 * 1.5 * 4, 4]),
+    ],
+)
+def test_value_targets_look_ahead_as_far_as_the_settings_say(name, settings, returns):
+    """The values are 0, and each action is twice as likely as it was."""
+    algorithm = learner_for(name, gamma=0.5, **settings).algorithm
+    chunks = make_chunks([2], [End.TERMINATED], np.zeros((3, 1), "f"), [1, 4])
+    chunks = replace(chunks, log_probs=np.log(np.float32([0.25, 0.25])))
+    steps, _ = algorithm.prepare(asyncrl.Batch.from_chunks(chunks, algorithm.device))
+    assert algorithm.policy.network.critic.values(steps["value_targets"]).tolist() == pytest.approx(returns)
 
 
 @pytest.mark.parametrize("name", ["ppo", "impala"])
@@ -148,6 +164,18 @@ def test_sacs_critics_aim_at_the_soft_value_of_the_lower_target():
     assert metrics["q_loss"] == pytest.approx((0.25 * first + second) / 4)
 
 
+def test_sacs_critics_bootstrap_from_the_action_in_the_next_observation():
+    """The actor's mean is the observation, and the target's value is the action."""
+    algorithm = learner_for("sac", THROTTLE, initial_temperature=1e-9).algorithm
+    set_layer(algorithm.policy.network.actor.output, [0.0, 0.0], [[1.0], [0.0]])
+    for head, target in zip(algorithm.critics.heads, algorithm.target.network.heads, strict=True):
+        set_layer(head.output, [0.0])
+        set_layer(target.output, [0.0], [[0.0, 1.0]])
+    block = transitions(action=[[0.0], [0.0]]) | columns(next_observation=[[0.5], [0.5]])
+    metrics = step(algorithm, block, noise=torch.zeros(2, 2, 1))
+    assert metrics["errors"].tolist() == pytest.approx([-(1 + 0.5 * math.tanh(0.5)), -2])
+
+
 def test_sacs_actor_climbs_the_lower_critic_and_its_own_entropy():
     algorithm, metrics = sac_after_a_step()
     assert (metrics["q_mean"], metrics["entropy"]) == pytest.approx((1, -LOG_DENSITY_AT_MEAN))
@@ -200,3 +228,55 @@ def test_errors_become_priorities_and_those_become_weights():
     rewards, weights = (learner.algorithm.minibatch[name] for name in ("rewards", "weights"))
     assert (rewards == -4).float().mean() == pytest.approx(0.8, abs=0.03)
     assert weights.tolist() == pytest.approx(torch.where(rewards == -4, 0.25**0.4, 1).tolist(), abs=1e-4)
+
+
+def test_the_importance_exponent_rises_to_1_over_the_run():
+    settings = {"priority_exponent": 1, "warmup_steps": 0, "batch_size": 400}
+    learner = learner_for(ReportsRewardsAsErrors, stop={"env_steps": 10}, **settings)
+    learner.learn(one_step_episodes([1, -4], [1, 1]), 0, 1)
+    learner.learn(make_chunks([0], [End.CRASHED], np.zeros((1, 1), "f")), 5, 1)
+    assert learner.algorithm.minibatch["weights"].min() == pytest.approx(0.25**0.7, abs=1e-4)
+
+
+def test_a_larger_unit_of_reward_shrinks_every_value_and_the_temperature_alike():
+    ppo, sac = learner_for("ppo").algorithm, sac_after_a_step()[0]
+    dqn = dqn_with([1.0, 3.0], [10.0, 4.0])
+    critic, inputs = ppo.policy.network.critic, columns(observation=[[1.0]])
+    critic.targets(torch.tensor([2.0, 8.0], dtype=torch.float64))
+
+    def values():
+        with torch.no_grad():
+            q_values = [net(inputs, torch.ones(1, 1)) for net in (sac.critics, sac.target)]
+            q_values += [net(inputs) for net in (dqn.policy.network, dqn.target)]
+            others = critic.values(torch.tensor([[0.0], [1.0]])), sac.log_temperature.exp()
+            return torch.cat([value.flatten().float() for value in (*q_values, *others)])
+
+    before = values()
+    for algorithm in (ppo, sac, dqn):
+        algorithm.scale_values(0.25)
+    torch.testing.assert_close(values(), 0.25 * before)
+
+
+def test_a_batch_is_normalised_as_it_was_for_acting_and_to_within_10_deviations():
+    class Looking(asyncrl.Algorithm):
+        def update(self, batch, env_steps):
+            self.seen = batch.inputs["observation"][:, 0].tolist()
+            return {}
+
+    learner = learner_for(Looking, model={"normalize_observations": True})
+    for observations in ([1, 5, 0], [7, 103, -97]):  # the first two have a mean of 3, and a deviation of 2
+        learner.learn(make_chunks([2], [None], np.float32(observations)[:, None]), 0, 2)
+    assert learner.algorithm.seen == pytest.approx([2, 10, -10])
+
+
+def test_schedules_stand_where_the_batch_began():
+    """Adam's first step is as long as its rate."""
+    learner = learner_for("ppo", epochs=1, learning_rate=[[0, 0.5], [100, 0.1]])
+    learner.learn(one_step_episodes([1, -1], [0.5, 0.5]), 50, 2)
+    assert learner.policy.network.actor.output.bias.tolist() == pytest.approx([0.3, -0.3], abs=1e-3)
+
+
+def test_the_entropy_of_a_normal():
+    learner = learner_for("ppo", THROTTLE, model={"initial_std": 2}, learning_rate=0)
+    train(learner, 4)
+    assert learner.metrics["entropy"] == pytest.approx(0.5 * math.log(2 * math.pi * math.e * 4))

@@ -77,6 +77,17 @@ def test_a_users_step_is_captured_only_on_request(compiles, calls, cuda):
     assert learner.algorithm.calls == calls
 
 
+class Exploring(asyncrl.ReplayAlgorithm):
+    def loss(self, minibatch):
+        noise = torch.randn(2, generator=self.noise, device=self.device)
+        return (self.policy.network(minibatch) * noise).sum(), {}
+
+
+def test_a_captured_step_may_use_the_algorithms_generator(cuda, graphs):
+    train(learner_for(Exploring, device=cuda.device, compile=True, **REPLAY), 40)
+    assert graphs
+
+
 def test_a_users_module_is_captured_only_on_request(cuda, graphs):
     class Noisy(nn.Linear):
         def forward(self, x):
@@ -86,12 +97,13 @@ def test_a_users_module_is_captured_only_on_request(cuda, graphs):
     assert not graphs
 
 
-def test_a_step_that_cannot_be_captured_runs_eagerly_and_says_so_once():
+@pytest.mark.parametrize("read", [lambda _, loss: loss.item(), lambda self, _: self.gradient_steps])
+def test_a_step_that_cannot_be_captured_runs_eagerly_and_says_so_once(read):
     class Waiting(asyncrl.ReplayAlgorithm):
         def step(self, minibatch):
             loss = self.policy.network(minibatch).sum()
             self.optimizer.minimize(loss)
-            return {"loss": loss.item()}
+            return {"value": read(self, loss)}
 
     algorithm = REPLAY | {"name": Waiting, "compile": True, "batch_steps": 32}
     assert asyncrl.run(config(toys.Constant, algorithm, 32, device="cuda")).updates == 8

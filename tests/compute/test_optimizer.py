@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from asyncrl.compute.optimizer import GradientGuard, Optimizer
+from asyncrl.compute.optimizer import Optimizer
+from asyncrl.compute.torch_optim import TorchOptimizer
 
 
 def ones(device="cpu", dtype=None):
@@ -40,18 +41,25 @@ def test_a_gradient_that_is_not_finite_is_skipped(poison, device):
     optimizer = adam(weights)
     optimizer.minimize((weights * poison).sum())
     assert (weights.tolist(), optimizer.skipped_all()) == ([1, 1, 1], True)
-    assert not optimizer.skipped_all()  # it has tried nothing since
+    assert optimizer.skipped_all() is None  # it has tried nothing since
     optimizer.minimize(weights.sum())
     assert (weights.tolist(), optimizer.skipped_all()) == (pytest.approx([0.9] * 3, abs=1e-4), False)
 
 
 def test_a_guard_keeps_such_a_gradient_from_one_of_torchs_optimizers():
     weights = ones()
-    optimizer = torch.optim.SGD([weights], lr=0.5)
-    guard, seen = GradientGuard(optimizer, weights.device), []
-    for factor in (torch.nan, 1):
+    optimizer = torch.optim.SGD([weights], lr=0.5, momentum=0.9)
+    guard, seen = TorchOptimizer(optimizer, weights.device), []
+    for factor in (1, torch.nan):
         optimizer.zero_grad()
         (weights * factor).sum().backward()
         optimizer.step()
         seen.append((weights.tolist(), guard.skipped_all()))
-    assert seen == [([1, 1, 1], True), ([0.5, 0.5, 0.5], False)]
+    assert seen == [([0.5] * 3, False), ([0.5] * 3, True)]
+
+
+def test_a_gradient_that_was_assigned_may_have_another_layout():
+    weights = nn.Parameter(torch.zeros(2, 2))
+    weights.grad = torch.tensor([[1.0, 1], [-1, -1]]).T
+    adam(weights).step()
+    assert weights.sign().tolist() == [[-1, 1], [-1, 1]]

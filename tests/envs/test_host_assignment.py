@@ -9,7 +9,7 @@ from asyncrl.envs.env_state import EnvState
 from asyncrl.envs.host_assignment import MOST_HOSTS, HostAssignment
 from asyncrl.envs.hosts.host import Host
 from asyncrl.envs.hosts.messages import Done, Sharing
-from asyncrl.envs.slots import SlotMap
+from asyncrl.envs.spaces import SlotMap
 from asyncrl.machine import usable_cores
 
 COUNTS = st.integers(2, 24) | st.integers(MOST_HOSTS - 2, 3 * MOST_HOSTS)

@@ -1,5 +1,6 @@
 import struct
 import tempfile
+from contextlib import closing
 from itertools import groupby
 from pathlib import Path
 from zlib import crc32
@@ -38,7 +39,7 @@ def two_frames():
 @given(interleaved_parts(faults=[None, None, "dead"]))
 def test_interleaved_parts_come_back_whole_with_open_ones_last(parts):
     with tempfile.NamedTemporaryFile(dir=".") as file:
-        with RecordingWriter(file.name, "observation", "action") as writer:
+        with closing(RecordingWriter(file.name, "observation", "action")) as writer:
             for start in range(0, len(parts), 3):
                 writer.write(encode(as_chunks(parts[start : start + 3])))
         episodes = list(read_episodes(file.name))
@@ -135,6 +136,9 @@ def test_another_nesting_or_a_second_writer_is_refused():
     data, _ = two_frames()
     with pytest.raises(ConfigError, match=r"it holds observation and action.*left as it is"):
         RecordingWriter(PATH, {"a": "observation['a']"}, "action")
-    with RecordingWriter(PATH, "observation", "action"), pytest.raises(ConfigError, match="another writer"):
+    with (
+        closing(RecordingWriter(PATH, "observation", "action")),
+        pytest.raises(ConfigError, match="another writer"),
+    ):
         write_episodes(PATH, whole(2))
     assert PATH.read_bytes() == data

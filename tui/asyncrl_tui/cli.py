@@ -58,18 +58,10 @@ def _print_report(path: Path) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="asyncrl-monitor",
-        description="Watch a live, finished or killed run. Closing the monitor never touches the run.",
-        allow_abbrev=False,
-    )
-    parser.add_argument(
-        "run_dir",
-        metavar="RUN_DIR",
-        nargs="?",
-        type=Path,
-        help="A run folder, or a folder of runs to pick from. Default: the newest run under ./runs.",
-    )
+    purpose = "Watch a live, finished or killed run. Closing the monitor never touches the run."
+    parser = _Parser(prog="asyncrl-monitor", description=purpose, allow_abbrev=False)
+    folders = "A run folder, or a folder of runs to pick from. Default: the newest run under ./runs."
+    parser.add_argument("run_dir", metavar="RUN_DIR", nargs="?", type=Path, help=folders)
     parser.add_argument(
         "--once", action="store_true", help="Print a plain-text report and exit, as it does in a pipe."
     )

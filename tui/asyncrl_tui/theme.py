@@ -67,6 +67,5 @@ def resolve(style: str, dark: bool, background: str) -> Style:
     colour, fill = (Color.parse(_COLOURS[name][not dark]) for name in (foreground, background))
     if "pale" in words:
         colour = colour.blend(fill, _PALENESS)
-    return Style(
-        color=colour.rich_color, bgcolor=fill.rich_color, bold="bold" in words, reverse="reverse" in words
-    )
+    bold, reverse = "bold" in words, "reverse" in words
+    return Style(color=colour.rich_color, bgcolor=fill.rich_color, bold=bold, reverse=reverse)

@@ -63,11 +63,8 @@ async def check_env(config: Config, launcher: Launcher) -> EnvReport:
     async with open_random_player(config, launcher) as player:
         build_s, pool = time.monotonic() - began, player.pool
         [(observation_space, action_space, has_mask_method)] = await pool.call_envs(_spaces)
-        boxes = {
-            leaf.name: box
-            for leaf in pool.spec.observation.leaves
-            if isinstance(box := leaf.pick(observation_space), spaces.Box)
-        }
+        declared = {leaf.name: leaf.pick(observation_space) for leaf in pool.spec.observation.leaves}
+        boxes = {name: space for name, space in declared.items() if isinstance(space, spaces.Box)}
         out_of_bounds: set[str] = set()
         player.on_results = lambda results: out_of_bounds.update(_outside(boxes, results.observations))
         first = [await player.start(1), *await player.play(_REPLAYED_STEPS, _REPLAYED_S)]
@@ -106,10 +103,8 @@ async def check_env(config: Config, launcher: Launcher) -> EnvReport:
 
 
 def _outside(boxes: dict[str, spaces.Box], observations: Columns) -> list[str]:
-    outside = {
-        name: (observations[name] < b.low) | (observations[name] > b.high) for name, b in boxes.items()
-    }
-    return [name for name, flags in outside.items() if flags.any()]
+    values = {name: observations[name] for name in boxes}
+    return [name for name, x in values.items() if ((x < boxes[name].low) | (x > boxes[name].high)).any()]
 
 
 async def _wrong_dtypes(player: RandomPlayer, boxes: dict[str, spaces.Box]) -> dict[str, str]:

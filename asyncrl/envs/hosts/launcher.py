@@ -25,7 +25,7 @@ from asyncrl.errors import ConfigError
 
 
 class Launcher:
-    """Settles `env_mode` and owns the fork server. Building one starts nothing."""
+    """Resolves `env_mode` and owns the fork server. Building one starts nothing."""
 
     def __init__(self, factory: EnvFactory, env_mode: str) -> None:
         self.factory = factory

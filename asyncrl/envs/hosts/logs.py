@@ -18,9 +18,11 @@ class HostLog:
 
     def __init__(self, folder: Path, name: str) -> None:
         self.output, self.stack = folder / f"{name}.log", folder / f"{name}.stack"
+        self._earlier = folder / f"{name}.log.1"
 
     def tail(self) -> str:
-        return _last_bytes(self.output, _TAIL_BYTES).decode(errors="replace") or self._earlier_tail()
+        newest = _last_bytes(self.output, _TAIL_BYTES) or _last_bytes(self._earlier, _TAIL_BYTES)
+        return newest.decode(errors="replace")
 
     def take_stack(self) -> str:
         stack = _last_bytes(self.stack, _STACK_BYTES).decode(errors="replace")
@@ -40,13 +42,6 @@ class HostLog:
         with suppress(OSError):
             if not self.output.stat().st_size:
                 self.output.unlink()
-
-    @property
-    def _earlier(self) -> Path:
-        return self.output.with_suffix(".log.1")
-
-    def _earlier_tail(self) -> str:
-        return _last_bytes(self._earlier, _TAIL_BYTES).decode(errors="replace")
 
 
 def _last_bytes(path: Path, count: int) -> bytes:

@@ -33,10 +33,8 @@ class StoredPolicySpec(msgspec.Struct):
 
     def own_parts(self) -> list[tuple[str, str, Any]]:
         """The section, key and value of each setting that names the user's code."""
-        found: list[tuple[str, str, Any]] = [
-            ("model", key, self.model[key]) for key in ("encoder", "network") if key in self.model
-        ]
-        found += [("connectors", key, parts) for key, parts in self.connectors.items()]
+        found = [("connectors", key, parts) for key, parts in self.connectors.items()]
+        found += [("model", key, self.model[key]) for key in ("encoder", "network") if key in self.model]
         found.append(("algorithm", "head", self.head))
         return [(section, key, value) for section, key, value in found if _names_code(value)]
 
@@ -137,9 +135,8 @@ class Checkpoints:
 
     def _write(self, path: Path, stored: StoredRun) -> None:
         payload = msgspec.msgpack.encode(stored)
-        envelope = _Envelope(
-            _MAGIC, CHECKPOINT_VERSION, zlib.crc32(payload, CHECKPOINT_VERSION), memoryview(payload)
-        )
+        checksum = zlib.crc32(payload, CHECKPOINT_VERSION)
+        envelope = _Envelope(_MAGIC, CHECKPOINT_VERSION, checksum, memoryview(payload))
         self._folder.mkdir(exist_ok=True)
         write_atomically(path, msgspec.msgpack.encode(envelope))
 

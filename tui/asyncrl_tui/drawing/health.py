@@ -20,9 +20,8 @@ def health_map(run: Run, width: int, height: int, selected: Slot | None = None) 
     if not slots:
         return Picture(placeholder(no_slots(run), width, 1), "Health")
     counts = Counter(slot.state for slot in slots)
-    legend = flow(
-        ([labelled(SLOT_SYMBOLS[s], f"{counts[s]:,} {s}")] for s in STATES if counts[s]), width, gap=2
-    )
+    entries = ([labelled(SLOT_SYMBOLS[s], f"{counts[s]:,} {s}")] for s in STATES if counts[s])
+    legend = flow(entries, width, gap=2)
     rows = max(1, height - len(legend))
     index = next((i for i, slot in enumerate(slots) if selected and key_of(slot) == key_of(selected)), -1)
     digits = len(str(max(slot.env_index for slot in slots)))
@@ -75,8 +74,7 @@ def _dense(
             symbol, style = SLOT_SYMBOLS[state]
             style = f"pale {style}" if state == "ok" else style  # so that trouble stands out
             cells.append(("" if column % _GROUP else " ", style))
-            cells.append(
-                (symbol + gap, f"{style} reverse" if start <= selected < start + per_symbol else style)
-            )
+            is_selected = start <= selected < start + per_symbol
+            cells.append((symbol + gap, f"{style} reverse" if is_selected else style))
         lines.append(merge_spans(cells))
     return lines, per_symbol

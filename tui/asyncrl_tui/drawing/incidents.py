@@ -19,9 +19,8 @@ def latest_incidents(run: Run, width: int, height: int) -> Picture:
     lines = [_stuck_line(slot, width) for slot in stuck[: max(1, height // 2)] if run.state.is_live]
     lines += [_line(incident, width) for incident in shown[: max(0, height - len(lines))]]
     caption = f"{total:,} in all" if total else ""
-    return Picture(
-        lines or placeholder("✓ Nothing has gone wrong.", width, height), "Latest incidents", caption
-    )
+    lines = lines or placeholder("✓ Nothing has gone wrong.", width, height)
+    return Picture(lines, "Latest incidents", caption)
 
 
 def _stuck_line(slot: Slot, width: int) -> Line:
@@ -33,11 +32,8 @@ def _line(incident: Incident, width: int) -> Line:
     event = incident.event
     what = incident_label(incident.kind, incident.what if width >= _WIDE else incident.kind)
     times = f"x{event.count:,} " if event.count > 1 else ""
-    left = [
-        *_prefix(clock(event.time), what, incident.where, width),
-        (times, "bold"),
-        (incident.headline, ""),
-    ]
+    prefix = _prefix(clock(event.time), what, incident.where, width)
+    left = [*prefix, (times, "bold"), (incident.headline, "")]
     return justified(left, [("↻ restarted", "second")], width) if incident.restarted else left
 
 

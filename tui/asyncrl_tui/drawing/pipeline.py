@@ -73,11 +73,8 @@ def _compact_row(stages: list[_Stage], slowest: str | None, bar_width: int) -> L
     def part(stage: _Stage) -> Line:
         is_bottleneck = stage.name == slowest
         usage = [*bar(stage.share, bar_width, _style(stage, is_bottleneck)), (" ", "")]
-        return [
-            (f"{stage.name} ", "bold warn" if is_bottleneck else "muted"),
-            *(usage if bar_width and stage.name not in ("envs", "lag") else []),
-            (stage.value, "bold"),
-        ]
+        usage = usage if bar_width and stage.name not in ("envs", "lag") else []
+        return [(f"{stage.name} ", "bold warn" if is_bottleneck else "muted"), *usage, (stage.value, "bold")]
 
     return join_lines(map(part, stages), (" → ", "muted"))
 

@@ -82,9 +82,8 @@ def plot(
     for trace in traces:
         canvas.draw(trace)
     for trace in traces:
-        canvas.marker(
-            Marker(trace.points[-1].x, trace.points[-1].mean, (trace.end_symbol, f"bold {trace.style}"))
-        )
+        last = trace.points[-1]
+        canvas.marker(Marker(last.x, last.mean, (trace.end_symbol, f"bold {trace.style}")))
     for marker in markers:
         canvas.marker(marker)
 

@@ -39,18 +39,16 @@ def find_bottleneck(run: Run) -> Bottleneck | None:
         if run.setup.algorithm in _REPLAY_ALGORITHMS:
             return _learner(run, waiting)
         evidence = f"Acting and learning take turns: the runners wait {percent(rate_limited)} of the time."
-        return Bottleneck(
-            "lag", "policy lag", evidence, f"a higher {_with_value(run, 'algorithm.max_policy_lag')}"
-        )
+        advice = f"a higher {_with_value(run, 'algorithm.max_policy_lag')}"
+        return Bottleneck("lag", "policy lag", evidence, advice)
     # Runners that are tasks share one thread, so their times add up.
     in_processes = run.setup.placement not in ("", "task")
     acting = min(1, acting * (1 if in_processes else run.history.progress.healthy_runners or 1))
     if acting >= _BUSY:
         more = f"more {_with_value(run, 'runners.num_env_runners')}"
         advice = more if in_processes else f'runners.placement = "process", with {more}'
-        return Bottleneck(
-            "acting", "acting", f"Choosing actions takes {percent(acting)} of the time.", advice
-        )
+        evidence = f"Choosing actions takes {percent(acting)} of the time."
+        return Bottleneck("acting", "acting", evidence, advice)
     return _envs(run, idle=rates.queue_empty or 1 - learning)
 
 
@@ -60,13 +58,8 @@ def _outage(run: Run) -> Bottleneck | None:
     if not run.state.is_live or run.stage == "starting" or len(unhealthy) <= _NOTABLE * len(slots):
         return None
     states = {slot.state for slot in unhealthy}
-    advice = joined(
-        [
-            "runners.envs_per_host = 1" if "blocked" in states else None,
-            "a lower faults.step_timeout_s" if "stuck" in states else None,
-        ],
-        ", or ",
-    )
+    own_hosts = "runners.envs_per_host = 1" if "blocked" in states else None
+    advice = joined([own_hosts, "a lower faults.step_timeout_s" if "stuck" in states else None], ", or ")
     evidence = f"{len(unhealthy):,} of {len(slots):,} are not stepping."
     return Bottleneck("envs", "faulty envs", evidence, advice or "fixing the cause, which Incidents shows")
 

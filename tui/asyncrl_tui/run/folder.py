@@ -199,9 +199,8 @@ class Run:
         self._tail = Tail(path / LOG_FILE, self._last_bytes)
         self._status = WatchedFile(path / STATUS_FILE, Status)
         self._summary = WatchedFile(path / SUMMARY_FILE, Summary)
-        self._configs = [
-            WatchedFile(path / f"{name}.toml", Settings, parse_toml) for name in ("resolved", "config")
-        ]
+        names = "resolved.toml", "config.toml"
+        self._configs = [WatchedFile(path / name, Settings, parse_toml) for name in names]
         self._has_caught_up = False
         self._grew_at = 0.0
 

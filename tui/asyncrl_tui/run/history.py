@@ -84,9 +84,8 @@ class History:
             headline, _, details = end.error.strip().partition("\n")
             if headline.startswith("Traceback"):
                 headline, details = details.rpartition("\n")[2], end.error
-            self.incidents.add(
-                IncidentEvent("fatal", end.time, message=headline, traceback=details.strip("\n"))
-            )
+            fatal = IncidentEvent("fatal", end.time, message=headline, traceback=details.strip("\n"))
+            self.incidents.add(fatal)
 
     def _add_evaluation(self, event: Fields) -> None:
         result = convert_leniently(event, Evaluation)

@@ -98,9 +98,8 @@ class Picker(Screen[Path | None]):
 
     async def _follow(self) -> None:
         while True:
-            changing = [
-                run for run in self._runs.values() if run.state.name not in ("finished", "failed", "killed")
-            ]
+            ended = "finished", "failed", "killed"
+            changing = [run for run in self._runs.values() if run.state.name not in ended]
             for count, run in enumerate(changing, 1):
                 self._runs[run.path] = _read_row(run.path)
                 if count % _RUNS_PER_REDRAW == 0:

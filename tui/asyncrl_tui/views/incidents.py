@@ -54,6 +54,5 @@ class Incidents(TableView):
     def _draw_preview(self, width: int, height: int) -> Picture:
         if (cause := self.table.selected) is None:
             return Picture([], "Latest of this cause")
-        return Picture(
-            incident_details(cause.latest, width), f"Latest {cause.latest.what}", "Enter opens it in full"
-        )
+        details = incident_details(cause.latest, width)
+        return Picture(details, f"Latest {cause.latest.what}", "Enter opens it in full")

@@ -78,6 +78,5 @@ class FittedPanel(Panel):
 
 def strip_of(line: Line, width: int, widget: Widget, background: str = "background") -> Strip:
     dark = widget.app.current_theme.dark
-    return Strip(
-        [Segment(text, resolve(style, dark, background)) for text, style in fit(line, width) if text], width
-    )
+    spans = ((text, style) for text, style in fit(line, width) if text)
+    return Strip([Segment(text, resolve(style, dark, background)) for text, style in spans], width)

@@ -176,17 +176,15 @@ class Table(Panel, Generic[R], can_focus=True):
             self._cursor = next(indices, max(0, min(self._cursor, len(rows) - 1)))
         title = joined([self._title, self.filter and f"/{one_line(self.filter, 30)}"], " ")
         if not rows:
-            return Picture(
-                placeholder("Nothing matches." if everything else self._empty(), width, height), title
-            )
+            message = "Nothing matches." if everything else self._empty()
+            return Picture(placeholder(message, width, height), title)
         room, layout = max(1, height - 1), self._layout(width)
         self._top = max(0, min(self._top, self._cursor, len(rows) - room), self._cursor - room + 1)
         lines = [self._cells([(self._heading(column), column, size) for column, size in layout], " ")]
         for index, row in enumerate(rows[self._top : self._top + room], self._top):
             is_selected = index == self._cursor
-            line = self._cells(
-                [(column.cell(row), column, size) for column, size in layout], "▌" if is_selected else " "
-            )
+            cells = [(column.cell(row), column, size) for column, size in layout]
+            line = self._cells(cells, "▌" if is_selected else " ")
             lines.append(
                 [(text, f"{style} on-selected") for text, style in fit(line, width)] if is_selected else line
             )
@@ -220,9 +218,8 @@ class TableView(Vertical):
     def __init__(self, table: Table[Any]) -> None:
         super().__init__()
         self._table = table
-        self._box = Input(
-            placeholder="Type to filter. Enter keeps it, Esc clears it.", compact=True, max_length=100
-        )
+        hint = "Type to filter. Enter keeps it, Esc clears it."
+        self._box = Input(placeholder=hint, compact=True, max_length=100)
 
     def compose_around(self) -> ComposeResult:
         """The table, and whatever goes around it."""
