@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 import asyncrl
 from asyncrl import End
+from asyncrl.algorithms.reward_scale import RewardScale
 from tests.algorithms.parts import THROTTLE, columns, learner_for, set_layer, train
 from tests.episodes.test_codec import make_chunks
 
@@ -280,3 +281,10 @@ def test_the_entropy_of_a_normal():
     learner = learner_for("ppo", THROTTLE, model={"initial_std": 2}, learning_rate=0)
     train(learner, 4)
     assert learner.metrics["entropy"] == pytest.approx(0.5 * math.log(2 * math.pi * math.e * 4))
+
+
+def test_a_lone_huge_reward_is_trained_on_as_100_times_the_usual():
+    scale = RewardScale(has_unit=False)
+    scale.learn(one_step_episodes([2, -2, 2, -1e6], [1] * 4))
+    assert scale.apply(np.array([2, -1e6])).tolist() == [2, -200]
+    assert scale.apply(np.array([1e6]), summed=3).tolist() == [600]
