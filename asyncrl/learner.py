@@ -20,7 +20,7 @@ from asyncrl.algorithms.algorithm import Algorithm, Setup
 from asyncrl.algorithms.replay import ReplayAlgorithm
 from asyncrl.algorithms.reward_scale import REWARD_STATE
 from asyncrl.compute.devices import claim_thread, repeatable_convolutions, seeded_global_generator
-from asyncrl.compute.tensors import Tensors, copy_out
+from asyncrl.compute.tensors import Tensors, cache_attributes, copy_out
 from asyncrl.config import Config
 from asyncrl.episodes.buffer import EpisodesBuffer
 from asyncrl.episodes.chunks import LARGE_BATCH_BYTES, Chunks, Columns, drain
@@ -49,6 +49,9 @@ class PolicyLearner:
         with nullcontext() if config.algorithm.is_built_in else seeded_global_generator(setup.seed):
             self.algorithm: Algorithm = config.algorithm.algorithm_class()(setup)
         self.algorithm.register_attributes()
+        if self.algorithm.is_built_in:
+            for module in self.algorithm.part_registry.modules():
+                cache_attributes(module)
         first, second = self.algorithm.state(), self.algorithm.state()
         for name, value in first.items():
             if not isinstance(value, torch.Tensor) or value.data_ptr() != second[name].data_ptr():

@@ -40,7 +40,7 @@ class ActorCritic(Algorithm):
         outputs = distribution.masked(outputs, minibatch.get(MASKS))
         policy_loss, metrics = self.policy_loss(distribution.log_prob(outputs, minibatch), minibatch)
         value_loss = squared_error(normalized_values, minibatch["value_targets"])
-        loss = policy_loss + self.settings.value_coef * value_loss
+        loss = policy_loss.add(value_loss, alpha=self.settings.value_coef)
         if self.settings.entropy_coef != 0:
             loss = loss - self._entropy_coef * distribution.entropy(outputs).mean()
         return loss, metrics | {"policy_loss": policy_loss, "value_loss": value_loss}

@@ -1,14 +1,15 @@
 """Losses and their targets, as pure functions. Unless it says otherwise, a tensor is (B,)."""
 
-import torch
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
 
 def ppo_loss(ratios: Tensor, advantages: Tensor, clip: Tensor | float) -> Tensor:
-    """The clipped surrogate objective (Schulman et al., 2017, equation 7), negated."""
-    clipped = ratios.clamp(1 - clip, 1 + clip)  # type: ignore[arg-type]
-    return -torch.minimum(ratios * advantages, clipped * advantages).mean()
+    """The clipped surrogate objective (Schulman et al., 2017, equation 7), negated.
+
+    Where `clamp(ratio, 1 - clip, 1 + clip) * A` is the smaller term, it is `A + clip * |A|`.
+    """
+    return -(ratios * advantages).clamp(max=advantages + clip * advantages.abs()).mean()
 
 
 def policy_gradient_loss(log_probs: Tensor, advantages: Tensor) -> Tensor:

@@ -93,12 +93,14 @@ class Registry:
                 return
         self._assigned[name] = part
 
+    def modules(self) -> list[nn.Module]:
+        return [self._network, *self._of_type(nn.Module).values()]
+
     @contextmanager
     def eval_mode(self) -> Iterator[None]:
         """No dropout, and no learning by batch norm. Afterwards each submodule has its own mode again."""
-        modules = [self._network, *self._of_type(nn.Module).values()]
-        modes = [(part, part.training) for module in modules for part in module.modules()]
-        for module in modules:
+        modes = [(part, part.training) for module in self.modules() for part in module.modules()]
+        for module in self.modules():
             module.eval()
         try:
             yield

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import _engine_run_backward
 
 from asyncrl.compute.tensors import Tensors
 
@@ -34,7 +35,8 @@ class Optimizer:
     def __init__(self, parameters: Iterable[Tensor], learning_rate: Tensor, max_grad_norm: float) -> None:
         """`learning_rate` is on the parameters' device, and may be changed in place."""
         self.parameters = list(dict.fromkeys(parameters))
-        self.learning_rate, self._max_grad_norm = learning_rate, max_grad_norm
+        self.learning_rate, self._one = learning_rate, torch.ones_like(learning_rate)
+        self._max_grad_norm = torch.full_like(learning_rate, max_grad_norm)  # dividing by a float is slower
         device = learning_rate.device  # where the parameters may have yet to be moved
         self._momenta = [torch.zeros_like(parameter).to(device) for parameter in self.parameters]
         self._variances = [torch.zeros_like(momentum) for momentum in self._momenta]
@@ -49,7 +51,9 @@ class Optimizer:
     def minimize(self, loss: Tensor) -> Tensor:
         """`zero_grad`, `loss.backward` and `step`."""
         self.zero_grad()
-        loss.backward()  # type: ignore[no-untyped-call]
+        # `loss.backward` spends a twentieth of a small net's step on checks that the engine repeats.
+        one = self._one.reshape([1] * loss.ndim) if loss.ndim else self._one
+        _engine_run_backward((loss,), (one,), False, False, (), allow_unreachable=True, accumulate_grad=True)
         return self.step()
 
     def step(self) -> Tensor:
@@ -66,10 +70,8 @@ class Optimizer:
         is_skipped = (scale - scale).nan_to_num_(1)  # 0 if it is finite, else 1
         self._counts.add_(if_tried)
         for group, of_group in zip(groups, gradients, strict=True):
-            tensors: Any = group.parameters, of_group, group.momenta, group.variances, [], group.steps
-            torch._fused_adam_(
-                *tensors, lr=self.learning_rate, grad_scale=scale, found_inf=is_skipped, **_ADAM
-            )
+            state: Any = group.parameters, of_group, group.momenta, group.variances, [], group.steps
+            torch._fused_adam_(*state, lr=self.learning_rate, grad_scale=scale, found_inf=is_skipped, **_ADAM)
         self._counts.addcmul_(if_taken, is_skipped, value=-1)
         return norm
 
@@ -106,12 +108,12 @@ def interpolate(tensors: list[Tensor], towards: list[Tensor], share: float) -> N
 
 def _gradient_of(parameter: Any) -> Tensor:
     """Laid out in memory as the parameter is, which Adam's kernel takes for granted."""
-    gradient: Tensor = parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad
-    if gradient.stride() == parameter.stride():
+    gradient: Tensor = parameter.grad
+    if gradient.is_contiguous() and parameter.is_contiguous():
         return gradient
-    return torch.empty_like(parameter).copy_(gradient)
+    return torch.empty_like(parameter).copy_(gradient.to_dense())
 
 
 def norm_of(tensors: list[Tensor]) -> Tensor:
-    norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)))
+    norm: Tensor = torch.linalg.vector_norm(torch._C._nn.flatten_dense_tensors(tensors))
     return norm if norm.dtype is torch.float32 else norm.float()

@@ -29,11 +29,11 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def cache_attributes(policy: nn.Module) -> None:
-    """For a runner's private copy, whose parts are never moved or replaced: make them plain attributes.
+def cache_attributes(root: nn.Module) -> None:
+    """For a module whose parts are never moved or replaced: make them plain attributes.
 
     `nn.Module` finds them by way of a failed lookup, which is a third of the cost of acting with a small net.
     """
-    for module in policy.modules():
+    for module in root.modules():
         if type(module).__module__.startswith("asyncrl."):
             vars(module).update({**module._parameters, **module._buffers, **module._modules})

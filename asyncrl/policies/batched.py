@@ -85,7 +85,7 @@ class BatchedPolicy:
         samples = policy.choose(outputs, random)
         if self._states:
             self._update_states(slots, to_arrays(states) | samples)
-        actions = samples | to_arrays(policy.to_env(to_tensors(samples)))
+        actions = samples | (to_arrays(policy.to_env(to_tensors(samples))) if policy.to_env.steps else {})
         return PolicyOutput(actions, samples, outputs.numpy())
 
     def log_probs(self, output: PolicyOutput) -> Array:

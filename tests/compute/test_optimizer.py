@@ -63,3 +63,10 @@ def test_a_gradient_that_was_assigned_may_have_another_layout():
     weights.grad = torch.tensor([[1.0, 1], [-1, -1]]).T
     adam(weights).step()
     assert weights.sign().tolist() == [[-1, 1], [-1, 1]]
+
+
+def test_a_loss_is_one_number_of_any_rank():
+    weights = ones()
+    assert adam(weights).minimize(weights[:1]) == 1
+    with pytest.raises(RuntimeError, match="shape"):
+        adam(weights).minimize(2 * weights)
