@@ -38,7 +38,7 @@ class Setup(Struct, frozen=True):
     """Above 0 after a resume. Mix it into a seed whose stream should not repeat."""
     emit: Callable[[Event], None]
     second_thread: futures.Executor | None = None
-    """A second thread, where the learner is on a CPU that has a core for it."""
+    """Set where the learner is on a CPU that has a core for it."""
 
 
 class _GradientSteps:
@@ -146,9 +146,8 @@ class Algorithm:
         updates, metrics = self._learn(chunks, env_steps, new_steps)
         if self.normalizes_rewards:
             metrics["reward_scale"] = torch.tensor(self.reward_scale.unit, dtype=torch.float64)
-        return updates, {
-            "learning_rate": self.part_registry.torch_learning_rate(self.learning_rate)
-        } | metrics
+        learning_rate = self.part_registry.torch_learning_rate(default=self.learning_rate)
+        return updates, {"learning_rate": learning_rate} | metrics
 
     def _learn(self, chunks: Chunks, env_steps: int, new_steps: int) -> tuple[int, Tensors]:
         statistics = self.policy.statistics()  # from before this batch, unless it is the first

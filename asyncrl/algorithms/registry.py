@@ -42,8 +42,8 @@ class Target(nn.Module, Generic[M]):
         self.exact = nn.ParameterList(ours.float() for ours, _ in self._narrow).requires_grad_(False)
         """Half-precision weights in float32, since a small step would be rounded away."""
         pairs = zip(self.network.modules(), original.modules(), strict=True)
-        self._buffers_followed = [
-            (a, b, name) for a, b in pairs for name, _ in a.named_buffers(recurse=False)
+        self._followed_buffers = [
+            (ours, theirs, name) for ours, theirs in pairs for name, _ in ours.named_buffers(recurse=False)
         ]
 
     def forward(self, *inputs: Any) -> Any:
@@ -57,7 +57,7 @@ class Target(nn.Module, Generic[M]):
         interpolate(self._ours, self._theirs, share)
         for place, (ours, theirs) in enumerate(self._narrow):
             ours.copy_(self.exact[place].lerp_(theirs.detach().float(), share))
-        for copied, original, name in self._buffers_followed:
+        for copied, original, name in self._followed_buffers:
             getattr(copied, name).copy_(getattr(original, name).detach())
 
 
@@ -111,10 +111,8 @@ class Registry:
 
     def torch_learning_rate(self, default: Tensor) -> Tensor:
         """That of the first of `torch.optim`, if there is one."""
-        rates = (
-            part.optimizer.param_groups[0].get("lr", 0) for part in self._of_type(TorchOptimizer).values()
-        )
-        return torch.as_tensor(next(rates, default))
+        groups = (part.optimizer.param_groups[0] for part in self._of_type(TorchOptimizer).values())
+        return torch.as_tensor(next(groups, {}).get("lr", default))
 
     def count_stalled_batches(self) -> list[int]:
         """After a batch. For each optimiser that it used: the batches in a row with no finite gradient."""

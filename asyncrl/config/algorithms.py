@@ -62,11 +62,13 @@ class AlgorithmSettings(Section, frozen=True, kw_only=True):
 
     @property
     def is_built_in(self) -> bool:
-        return isinstance(self.name, str) and self.name in ALGORITHMS
+        return isinstance(self.name, str) and self.name.lower() in ALGORITHMS
 
     def algorithm_class(self) -> Any:
         """This imports torch. A built-in one is named like its settings, in a module called `name`."""
-        name = f"asyncrl.algorithms.{self.name}:{self.name.upper()}" if self.is_built_in else self.name
+        name = (
+            f"asyncrl.algorithms.{self.name.lower()}:{self.name.upper()}" if self.is_built_in else self.name
+        )
         return load("algorithm.name", name)
 
     @property

@@ -68,3 +68,7 @@ def test_a_constant_envs_value(terminates, value):
     policy = asyncrl.load_policy("run")
     _, output = policy.network(policy.from_env({"observation": torch.ones(1, 1)}), with_values=True)
     assert policy.network.critic.values(output).item() == pytest.approx(value, rel=0.02)
+
+
+def test_its_settings_may_have_their_name_in_any_case():
+    assert asyncrl.PPO(name="PPO").algorithm_class().Settings is asyncrl.PPO
