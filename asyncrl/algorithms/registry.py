@@ -112,7 +112,7 @@ class Registry:
     def torch_learning_rate(self, default: Tensor) -> Tensor:
         """That of the first of `torch.optim`, if there is one."""
         groups = (part.optimizer.param_groups[0] for part in self._of_type(TorchOptimizer).values())
-        return torch.as_tensor(next(groups, {}).get("lr", default))
+        return torch.as_tensor(next((group["lr"] for group in groups if "lr" in group), default))
 
     def count_stalled_batches(self) -> list[int]:
         """After a batch. For each optimiser that it used: the batches in a row with no finite gradient."""

@@ -32,7 +32,7 @@ def health_map(run: Run, width: int, height: int, selected: Slot | None = None) 
     evaluating = sum(slot.in_evaluation for slot in slots)
     caption = joined(
         [
-            f"a mark is the worst of {per_symbol}" if per_symbol > 1 else None,
+            f"a symbol is the worst of {per_symbol}" if per_symbol > 1 else None,
             f"the last {evaluating:,} evaluate" if evaluating else None,
             "as last seen" if run.state.name in ("killed", "missing") else None,
         ]
