@@ -7,7 +7,7 @@ operator that costs more to call and has no gradient, so it pays only for large 
 import math
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -105,7 +105,7 @@ def dense(x: Tensor, weight: Tensor, bias: Tensor, activation: str = "none") -> 
     if activation not in ("none", "tanh", "relu"):
         return _ACTIVATIONS[activation](dense(x, weight, bias))
     if torch.is_grad_enabled() and (weight.requires_grad or x.requires_grad):
-        return _Fused.apply(x, weight, bias, activation)  # type: ignore[no-untyped-call,no-any-return]
+        return cast(Tensor, cast(Any, _Fused).apply(x, weight, bias, activation))
     return _onednn(x, weight, bias, activation)
 
 
