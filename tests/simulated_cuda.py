@@ -273,6 +273,8 @@ def simulated_cuda():
     with (
         mock.patch.multiple(torch.cuda, **cuda),
         mock.patch.object(torch._C, "_host_emptyCache", nothing, create=True),
+        # A CUDA build would find one. Dynamo's tables need this function to differ from `nothing`.
+        mock.patch.object(torch.accelerator, "current_accelerator", lambda *_, **__: None),
         mock.patch.object(torch, "Generator", Generator),
         mock.patch.object(threading.Thread, "run", run_with_the_device),
         Functions(),

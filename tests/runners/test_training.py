@@ -1,3 +1,4 @@
+import gc
 import threading
 import tracemalloc
 
@@ -64,6 +65,7 @@ async def test_an_endless_episode_streams_at_flat_memory():
             sizes = []
             for version in (6, 26, 46):
                 await until(lambda v=version: trainer.policy.version >= v)
+                gc.collect()
                 sizes.append(tracemalloc.get_traced_memory()[0])
         finally:
             tracemalloc.stop()
