@@ -48,7 +48,8 @@ class PolicyLearner:
         policy.unfreeze(device)
         with nullcontext() if config.algorithm.is_built_in else seeded_global_generator(setup.seed):
             self.algorithm: Algorithm = config.algorithm.algorithm_class()(setup)
-        self.algorithm.register_attributes()
+        for name, value in vars(self.algorithm).items():  # `__init__` may have added to a list of its own
+            self.algorithm.part_registry.add(name, value)
         if self.algorithm.is_built_in:
             for module in self.algorithm.part_registry.modules():
                 cache_attributes(module)
@@ -83,7 +84,8 @@ class PolicyLearner:
         self.algorithm.step_executor.steps = int(stored.get(_GRADIENT_STEPS, stored.get("steps", 0)))
         registry.restore_torch_optimizers(stored)
         registered = registry.state()
-        for name, tensor in (registered | self._unregistered_state()).items():
+        live = registered | self._unregistered_state()
+        for name, tensor in live.items():
             # A connector may have been added since, and the rewards' scale may be due to be measured again.
             is_optional = name.startswith((_TO_LEARNER, REWARD_STATE)) or (is_format_1 and name in registered)
             if name in stored and stored[name].shape == tensor.shape:
@@ -92,7 +94,10 @@ class PolicyLearner:
                 raise ConfigError(
                     f"the stored run has no {name} of shape {tuple(tensor.shape)}: use another run_dir"
                 )
-        lost = {name.partition(".")[0] for name in stored.keys() - self.state().keys()} - {"connectors"}
+        lost = {name.partition(".")[0] for name in stored.keys() - live.keys()} - {
+            "connectors",
+            _GRADIENT_STEPS,
+        }
         if lost and not is_format_1:
             message = f"the stored {min(lost)} is not restored: the algorithm's __init__ does not assign it"
             self._emit(RunWarning(message=message))

@@ -85,11 +85,6 @@ class Algorithm:
         if "part_registry" in vars(self):
             self.part_registry.add(name, value)
 
-    def register_attributes(self) -> None:
-        """Called after `__init__`, which may have added to a list that it had assigned."""
-        for name, value in list(vars(self).items()):
-            setattr(self, name, value)
-
     def update(self, batch: Batch, env_steps: int) -> Tensors:
         """Train on a batch, and return metrics as scalars. `env_steps` came before the batch."""
         raise ConfigError(f"{type(self).__name__} must define `update`")

@@ -134,8 +134,7 @@ class Registry:
         """These and their schedulers have no tensors to copy into."""
         for name, part in self._of_type(TorchOptimizer | TorchScheduler).items():
             own = {key.removeprefix(f"{name}."): v for key, v in stored.items() if key.startswith(f"{name}.")}
-            if "rates" in own or "progress" in own:
-                part.restore(own)
+            part.restore(own)
 
     def from_format_1(self, stored: Columns) -> Columns:
         """The same state under today's names. Buffers, which that format lacks, are left out."""

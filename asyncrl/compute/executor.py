@@ -69,7 +69,7 @@ class Executor:
                 optimizer.zero_grad()
             value, metrics = loss(minibatch)
             trained = [p for optimizer in losses[loss] for p in optimizer.parameters if p.requires_grad]
-            value.backward(inputs=trained)  # type: ignore[no-untyped-call]
+            losses[loss][0].backward(value, tuple(trained))
             return metrics
 
         first, *others = losses

@@ -51,10 +51,15 @@ class Optimizer:
     def minimize(self, loss: Tensor) -> Tensor:
         """`zero_grad`, `loss.backward` and `step`."""
         self.zero_grad()
-        # `loss.backward` spends a twentieth of a small net's step on checks that the engine repeats.
-        one = self._one.reshape([1] * loss.ndim) if loss.ndim else self._one
-        _engine_run_backward((loss,), (one,), False, False, (), allow_unreachable=True, accumulate_grad=True)
+        self.backward(loss)
         return self.step()
+
+    def backward(self, loss: Tensor, only: tuple[Tensor, ...] = ()) -> None:
+        """`loss.backward`, without the checks that the engine repeats: a twentieth of a small step."""
+        one = self._one.reshape([1] * loss.ndim) if loss.ndim else self._one
+        _engine_run_backward(
+            (loss,), (one,), False, False, only, allow_unreachable=True, accumulate_grad=True
+        )
 
     def step(self) -> Tensor:
         """Move the parameters that have gradients. Return the gradient's norm before clipping."""

@@ -37,6 +37,8 @@ class TorchOptimizer:
         return state
 
     def restore(self, stored: Columns) -> None:
+        if "rates" not in stored:
+            return
         state: dict[int, Tensors] = {}
         for index, key in (path.split("/", 1) for path in stored if path.split("/")[0].isdecimal()):
             state.setdefault(int(index), {})[key] = torch.tensor(stored[f"{index}/{key}"])
@@ -76,7 +78,8 @@ class TorchScheduler:
         }
 
     def restore(self, stored: Columns) -> None:
-        self._scheduler.load_state_dict(msgspec.msgpack.decode(stored["progress"].data))
+        if "progress" in stored:
+            self._scheduler.load_state_dict(msgspec.msgpack.decode(stored["progress"].data))
 
 
 def _encoded(value: object) -> Tensor:
