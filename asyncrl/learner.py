@@ -4,7 +4,6 @@ import asyncio
 import math
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Container
-from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import asynccontextmanager, nullcontext
 from typing import Any
 
@@ -19,8 +18,10 @@ from asyncrl.actors.thread import WorkerThread
 from asyncrl.algorithms.algorithm import Algorithm, Setup
 from asyncrl.algorithms.replay import ReplayAlgorithm
 from asyncrl.algorithms.reward_scale import REWARD_STATE
+from asyncrl.compute.compiler import Compiler
 from asyncrl.compute.devices import claim_thread, repeatable_convolutions, seeded_global_generator
 from asyncrl.compute.tensors import Tensors, cache_attributes, copy_out
+from asyncrl.compute.thread_count import ThreadCount
 from asyncrl.config import Config
 from asyncrl.episodes.buffer import EpisodesBuffer
 from asyncrl.episodes.chunks import LARGE_BATCH_BYTES, Chunks, Columns, drain
@@ -81,7 +82,7 @@ class PolicyLearner:
         registry, is_format_1 = self.algorithm.part_registry, _GRADIENT_STEPS not in stored
         if is_format_1:
             stored = registry.from_format_1(stored)
-        self.algorithm.step_executor.steps = int(stored.get(_GRADIENT_STEPS, stored.get("steps", 0)))
+        self.algorithm.step_executor.earlier_steps = int(stored.get(_GRADIENT_STEPS, stored.get("steps", 0)))
         registry.restore_torch_optimizers(stored)
         registered = registry.state()
         live = registered | self._unregistered_state()
@@ -143,7 +144,6 @@ class Learner:
         state: LearnerState,
         device: torch.device,
         thread: WorkerThread,
-        second_thread: Executor | None,
         emit: Callable[[Event], None],
     ) -> None:
         """Call this in `thread`. `emit` must be safe to call from it."""
@@ -151,7 +151,12 @@ class Learner:
         self.thread, self.busy, self.updating = thread, Stopwatch(), asyncio.Lock()
         self.policy_lag, self.late_steps = 0.0, 0
         self.metrics: dict[str, float | None] = {}
-        self._config, self._device, self._second_thread, self._emit = config, device, second_thread, emit
+        self._config, self._device, self._emit = config, device, emit
+        is_forced = config.algorithm.compile is True
+        self.compiler = None
+        if is_forced or not config.deterministic:
+            self.compiler = Compiler(emit, is_forced=is_forced, waits=config.deterministic)
+        self._thread_count: ThreadCount | None = None
         self._learners: dict[str, PolicyLearner] = {}
         self.state = state
         """As of the last whole batch. One that is cancelled halfway leaves no mark on it."""
@@ -201,6 +206,8 @@ class Learner:
     def close(self) -> None:
         for learner in self._learners.values():
             learner.algorithm.step_executor.close()
+        if self.compiler:
+            self.compiler.close()
 
     def _update(self, batch: list[EncodedRollout]) -> LearnerState:
         new_steps = sum(rollout.env_steps for rollout in batch)
@@ -217,6 +224,8 @@ class Learner:
             env_steps = self.state.env_steps
             updates = [self._learners[name].learn(c, env_steps, new_steps) for name, c in experience.items()]
         self.metrics = self._by_policy(lambda learner: learner.metrics)
+        if self._thread_count and not self._config.deterministic:
+            self._thread_count.note_batch()
         changed = list(experience)
         del joined, experience
         release()
@@ -246,12 +255,13 @@ class Learner:
     def _add_policy(self, name: str, policy: Policy) -> None:
         seed = derive_seed(policy_seed(self._config.seed, name), Stream.LEARNER)
         env_steps = self.state.env_steps
-        setup = Setup(self._config, policy, self._device, seed, env_steps, self._emit, self._second_thread)
+        setup = Setup(self._config, policy, self._device, seed, env_steps, self._emit, self.compiler)
         self._learners[name] = learner = PolicyLearner(setup)
         if name in self.state.algorithms:
             learner.restore(self.state.algorithms[name])
         if learner.algorithm.wants_every_core and self._device.type == "cpu":
-            torch.set_num_threads(usable_cores())
+            learner.algorithm.step_executor.is_parallel = True
+            self._thread_count = self._thread_count or ThreadCount(usable_cores())
 
     def _next_state(self, changed: list[str], *, batches: int, env_steps: int, updates: int) -> LearnerState:
         before, settings = self.state, self._config.multi_agent
@@ -272,10 +282,8 @@ class Learner:
 async def open_learner(
     config: Config, state: LearnerState, device: torch.device, emit: Callable[[Event], None]
 ) -> AsyncIterator[Learner]:
-    second = ThreadPoolExecutor(1, "asyncrl-second-learner", claim_thread, (device, 1))
-    with second, WorkerThread("learner") as thread:
-        has_core = device.type == "cpu" and usable_cores() > 1
-        learner = await thread.run(Learner, config, state, device, thread, second if has_core else None, emit)
+    with WorkerThread("learner") as thread:
+        learner = await thread.run(Learner, config, state, device, thread, emit)
         try:
             yield learner
         finally:

@@ -38,6 +38,11 @@ def own_folder_and_no_leftovers(tmp_path, monkeypatch):
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
 @pytest.fixture
 def ledger():
     """In memory where that is possible: an env that waits for a busy disk would be moved to another host."""

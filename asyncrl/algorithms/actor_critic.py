@@ -8,9 +8,9 @@ from torch import Tensor
 
 from asyncrl.actors.thread import check_cancelled
 from asyncrl.algorithms.algorithm import Algorithm, Setup
-from asyncrl.algorithms.batch import Batch, rows_at_once, select, split
+from asyncrl.algorithms.batch import Batch, rows_at_once, select
 from asyncrl.algorithms.losses import squared_error
-from asyncrl.compute.tensors import Tensors, send
+from asyncrl.compute.tensors import Tensors, send, unstacked
 from asyncrl.episodes.chunks import MASKS
 from asyncrl.errors import ConfigError
 from asyncrl.policies.lstm import CONTINUES
@@ -54,9 +54,9 @@ class ActorCritic(Algorithm):
         every_row = torch.arange(len(next(iter(batch.inputs.values()))), device=self.device)
         most_rows = max(self._minibatch_size(batch), rows_at_once(batch.inputs))
         with self.eval_mode():
-            for inputs in batch.input_parts(every_row, most_rows):
+            for stack in batch.input_stacks(every_row, most_rows):
                 check_cancelled()
-                parts.append(network(inputs, with_values=True))
+                parts += [network(inputs, with_values=True) for inputs in unstacked(stack)]
         outputs, normalized_values = map(torch.cat, zip(*parts, strict=True))
         values = network.critic.values(normalized_values)
         outputs = self.policy.distribution.masked(outputs[batch.rows], batch.masks)
@@ -67,16 +67,18 @@ class ActorCritic(Algorithm):
         steps = steps | batch.samples | ({} if batch.masks is None else {MASKS: batch.masks})
         random = torch.Generator().manual_seed(derive_seed(self.setup.seed, env_steps))
         for _ in range(epochs):
-            results = [self.gradient_step(minibatch) for minibatch in self._shuffled(batch, steps, random)]
+            results = []
+            for minibatches in self._shuffled(batch, steps, random):
+                results += self.step_executor.run_each(self.step, minibatches)
         return results
 
     def _minibatch_size(self, batch: Batch) -> int:
-        """It is unset where many agents may act at once."""
-        for_many_agents = max(_LEAST_MINIBATCH, math.ceil(len(batch.rows) / _MOST_MINIBATCHES))
-        return self.settings.minibatch_size or for_many_agents
+        """It is unset where many agents may act at once. A round size stays the same as they come and go."""
+        multiple = math.ceil(len(batch.rows) / (_MOST_MINIBATCHES * _LEAST_MINIBATCH))
+        return self.settings.minibatch_size or multiple * _LEAST_MINIBATCH
 
     def _shuffled(self, batch: Batch, steps: Tensors, random: torch.Generator) -> Iterator[Tensors]:
-        """For a recurrent policy, sequences of consecutive steps stay together."""
+        """Stacks of minibatches. For a recurrent policy, sequences of consecutive steps stay together."""
         model, count = self.policy.policy_spec.model, len(batch.rows)
         length = model.sequence_steps if model.memory else 1
         order = torch.randperm(count // length, generator=random)
@@ -87,9 +89,11 @@ class ActorCritic(Algorithm):
         rows, steps = batch.rows[order], select(steps, order)
         if length > 1:
             steps[CONTINUES] = rows == rows.roll(1) + 1
-        size = self._minibatch_size(batch)
-        for inputs, rest in zip(batch.input_parts(rows, size), split(steps, size), strict=True):
-            yield inputs | rest
+        start = 0
+        for inputs in batch.input_stacks(rows, self._minibatch_size(batch)):
+            shape = next(iter(inputs.values())).shape[:2]
+            part, start = slice(start, start + shape.numel()), start + shape.numel()
+            yield inputs | {name: torch.unflatten(column[part], 0, shape) for name, column in steps.items()}
 
 
 def standardized(advantages: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from concurrent import futures
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
@@ -15,7 +14,8 @@ from torch import Tensor
 from asyncrl.algorithms.batch import Batch
 from asyncrl.algorithms.registry import Registry
 from asyncrl.algorithms.reward_scale import RewardScale
-from asyncrl.compute.devices import is_capturing
+from asyncrl.compute.compiler import Compiler
+from asyncrl.compute.cuda_graphs import Capturer
 from asyncrl.compute.executor import Executor, as_metrics
 from asyncrl.compute.optimizer import Optimizer
 from asyncrl.compute.tensors import Tensors
@@ -37,16 +37,14 @@ class Setup(Struct, frozen=True):
     env_steps: int
     """Above 0 after a resume. Mix it into a seed whose stream should not repeat."""
     emit: Callable[[Event], None]
-    second_thread: futures.Executor | None = None
-    """Set where the learner is on a CPU that has a core for it."""
+    compiler: Compiler | None = None
+    """For steps on a CPU. The policies of a run share it."""
 
 
 class _GradientSteps:
     """Not a property, so that a subclass may still have an attribute of this name."""
 
     def __get__(self, algorithm: "Algorithm", _: type) -> int:
-        if is_capturing(algorithm.device):
-            raise RuntimeError("the step reads gradient_steps, which a graph would freeze")
         return algorithm.step_executor.steps
 
 
@@ -63,7 +61,7 @@ class Algorithm:
     normalizes_rewards: ClassVar[bool] = False
     """Whether its rewards are divided by their running scale. Outliers are limited either way."""
     normalizes_minibatches: ClassVar[bool] = False
-    """Whether it reads only through `Batch.input_parts`, so that a large batch need not be held twice."""
+    """Whether it reads only through `Batch.input_stacks`, so that a large batch need not be held twice."""
     gradient_steps = _GradientSteps()
     """The calls of `gradient_step` so far, over all launches."""
 
@@ -72,7 +70,9 @@ class Algorithm:
         self.setup, self.policy, self.device, self.settings = setup, policy, setup.device, settings
         self.is_built_in = settings.is_built_in and policy.is_built_in
         compiles = self.is_built_in if settings.compile == "auto" else settings.compile
-        self.step_executor = Executor(setup.device, setup.emit, compiles=compiles)
+        backend = Capturer(self.device, setup.emit) if self.device.type == "cuda" else setup.compiler
+        is_all_arithmetic = settings.compile == "auto" and self.device.type == "cpu" and policy.is_large
+        self.step_executor = Executor(backend if compiles and not is_all_arithmetic else None)
         has_unit = self.normalizes_rewards and policy.policy_spec.measures_scales
         self.reward_scale = RewardScale(has_unit=has_unit)
         self._schedules: list[tuple[Schedule, Tensor]] = []

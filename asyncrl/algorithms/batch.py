@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Self
 
 import torch
@@ -10,12 +11,13 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from asyncrl.actors.memory_trim import trim_heap
-from asyncrl.compute.tensors import Tensors, send
+from asyncrl.compute.tensors import Tensors, send, unstacked
 from asyncrl.episodes.chunks import LARGE_BATCH_BYTES, Array, Chunks
 from asyncrl.policies.batched import mask_tensor
 from asyncrl.policies.normalizer import Statistics, normalize_batch
 
 _ROWS_AT_ONCE, _NUMBERS_AT_ONCE = 1024, 4 << 20
+_PARTS_AT_ONCE = 32
 
 
 class Batch(Struct):
@@ -61,23 +63,19 @@ class Batch(Struct):
             return replace(self, pending=statistics)
         return replace(self, inputs=normalize_batch(self.inputs, statistics))
 
-    def input_parts(self, rows: Tensor, most_rows: int) -> Iterator[Tensors]:
-        """`split(select(inputs, rows), most_rows)`, normalised. Later parts overwrite earlier ones."""
-        sizes, first = _part_sizes(len(rows), most_rows), 0
-        together = max(1, _NUMBERS_AT_ONCE // (most_rows * _numbers_in_row(self.inputs)))
+    def input_stacks(self, rows: Tensor, most_rows: int) -> Iterator[Tensors]:
+        """`stacks(select(inputs, rows), most_rows)`, normalised, in bounded memory that each one reuses."""
+        most_parts = max(1, _NUMBERS_AT_ONCE // (most_rows * _numbers_in_row(self.inputs)))
         held = {name: column.new_empty(0) for name, column in self.inputs.items()}
         is_large = rows.is_cpu and sum(column.nbytes for column in self.inputs.values()) > LARGE_BATCH_BYTES
-        for start in range(0, len(sizes), together):
+        for stack in stacks({"rows": rows}, most_rows, most_parts):
             if is_large:
                 trim_heap()  # or the holes that each part's work leaves would add up
-            group = sizes[start : start + together]
-            chosen = rows[first : first + sum(group)]
-            first += sum(group)
+            chosen = stack["rows"]
             for name, column in self.inputs.items():
-                torch.index_select(column, 0, chosen, out=held[name].resize_(0))
-            normalized = normalize_batch(held, self.pending, may_overwrite=True).values()
-            pieces = (column.split_with_sizes(group) for column in normalized)
-            yield from (dict(zip(held, part, strict=True)) for part in zip(*pieces, strict=True))
+                torch.index_select(column, 0, chosen.flatten(), out=held[name].resize_(0))
+            normalized = normalize_batch(held, self.pending, may_overwrite=True)
+            yield {name: torch.unflatten(column, 0, chosen.shape) for name, column in normalized.items()}
 
     def discounts(self, gamma: float) -> Tensor:
         """Gamma, or 0 where the episode terminated."""
@@ -89,21 +87,28 @@ def select(columns: Tensors, rows: Tensor) -> Tensors:
 
 
 def split(columns: Tensors, most_rows: int) -> list[Tensors]:
-    """Views of all the rows, in as few parts as `most_rows` allows, of nearly equal size."""
-    sizes = _part_sizes(len(next(iter(columns.values()))), most_rows)
-    pieces = (column.split_with_sizes(sizes) for column in columns.values())
-    return [dict(zip(columns, part, strict=True)) for part in zip(*pieces, strict=True)]
+    """Views of all the rows, in as few parts as `most_rows` allows."""
+    return [part for stack in stacks(columns, most_rows) for part in unstacked(stack)]
+
+
+def stacks(columns: Tensors, most_rows: int, most_parts: int = _PARTS_AT_ONCE) -> Iterator[Tensors]:
+    """The parts of `split`, with those of one size stacked. All but the last two have `most_rows`."""
+    rows = len(next(iter(columns.values())))
+    full, odd = divmod(rows, most_rows)
+    sizes = [most_rows] * full + [odd] * (odd > 0)
+    if full and odd:
+        sizes[-2:] = math.ceil((most_rows + odd) / 2), (most_rows + odd) // 2
+    start, most_parts = 0, min(most_parts, _PARTS_AT_ONCE)
+    for size, run in groupby(sizes):
+        for left in range(len(list(run)), 0, -most_parts):
+            shape = min(left, most_parts), size
+            part, start = slice(start, start + math.prod(shape)), start + math.prod(shape)
+            yield {name: torch.unflatten(column[part], 0, shape) for name, column in columns.items()}
 
 
 def rows_at_once(columns: Tensors) -> int:
     """For passes without gradients, so that they take bounded memory however large the rows are."""
     return max(1, min(_ROWS_AT_ONCE, _NUMBERS_AT_ONCE // _numbers_in_row(columns)))
-
-
-def _part_sizes(rows: int, most_rows: int) -> list[int]:
-    count = math.ceil(rows / most_rows)
-    least, longer = divmod(rows, count)
-    return [least + (place < longer) for place in range(count)]
 
 
 def _numbers_in_row(columns: Tensors) -> int:

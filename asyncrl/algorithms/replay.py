@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from asyncrl.algorithms.algorithm import Algorithm, MetricMeans, Setup
-from asyncrl.algorithms.batch import split
+from asyncrl.algorithms.batch import stacks
 from asyncrl.compute.tensors import Tensors, send, to_tensors
 from asyncrl.config import ReplaySettings
 from asyncrl.episodes.buffer import EpisodesBuffer
@@ -110,7 +110,9 @@ class ReplayAlgorithm(Algorithm):
             block = {name: column[start : start + rows] for name, column in on_device.items()}
             with torch.no_grad(), self.eval_mode():
                 prepared = self.prepare(block)
-            results = [self.gradient_step(minibatch) for minibatch in split(prepared, settings.batch_size)]
+            results = []
+            for minibatches in stacks(prepared, settings.batch_size):
+                results += self.step_executor.run_each(self.step, minibatches)
             if "errors" in results[0]:
                 errors.append(torch.cat([result.pop("errors") for result in results]))
             means.add(results)

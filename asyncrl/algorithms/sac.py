@@ -13,13 +13,11 @@ from asyncrl.algorithms.algorithm import Setup
 from asyncrl.algorithms.losses import soft_values, squared_error, temperature_loss
 from asyncrl.algorithms.registry import Target
 from asyncrl.algorithms.replay import ReplayAlgorithm, following
-from asyncrl.compute.executor import Loss
 from asyncrl.compute.layers import Mlp, initialize
-from asyncrl.compute.optimizer import Optimizer
 from asyncrl.compute.tensors import Tensors
 from asyncrl.policies.policy import Policy
 
-_PRODUCTS_WORTH_A_THREAD = 10_000_000
+_PRODUCTS_WORTH_THREADS = 10_000_000
 
 
 class TwinCritics(nn.Module):
@@ -52,9 +50,11 @@ class SAC(ReplayAlgorithm):
         self.target = Target(self.critics)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(settings.initial_temperature)))
         self.temperature_optimizer = self.new_optimizer([self.log_temperature], max_grad_norm=math.inf)
-        is_arithmetic = settings.batch_size * self.policy.parameter_count >= _PRODUCTS_WORTH_A_THREAD
-        if is_arithmetic and self.is_built_in and not self.wants_every_core:
-            self.step_executor.second_thread = setup.second_thread
+
+    @property
+    def wants_every_core(self) -> bool:
+        products = self.settings.batch_size * self.policy.parameter_count
+        return super().wants_every_core or products >= _PRODUCTS_WORTH_THREADS
 
     def prepare(self, block: Tensors) -> Tensors:
         actions = torch.cat([block[leaf.name] for leaf in self.policy.spec.action.leaves], 1)
@@ -62,13 +62,16 @@ class SAC(ReplayAlgorithm):
         return block | {"actions": actions, "noise": noise}
 
     def step(self, minibatch: Tensors) -> Tensors:
-        losses: dict[Loss, list[Optimizer]] = {
-            self.critic_loss: [self.critic_optimizer],
-            self.actor_loss: [self.optimizer, self.temperature_optimizer],
-        }
-        metrics = self.step_executor.minimize_together(minibatch, losses)
+        critic_loss, critic_metrics = self.critic_loss(minibatch)
+        actor_loss, actor_metrics = self.actor_loss(minibatch)
+        for optimizer in (self.optimizer, self.temperature_optimizer):
+            optimizer.zero_grad()
+        actor_loss.backward(inputs=[*self.optimizer.trainable, self.log_temperature])  # type: ignore[no-untyped-call]
+        norm = self.critic_optimizer.minimize(critic_loss)
+        self.optimizer.step()
+        self.temperature_optimizer.step()
         self.target.follow(self.settings.tau)
-        return metrics
+        return critic_metrics | actor_metrics | {"grad_norm": norm}
 
     def critic_loss(self, minibatch: Tensors) -> tuple[Tensor, Tensors]:
         with torch.no_grad(), self.eval_mode():

@@ -1,136 +1,185 @@
-"""Running gradient steps: eagerly, on two cores, or as CUDA graphs. A loss does not know which."""
+"""Running gradient steps: eagerly, compiled for a CPU, or as CUDA graphs. A loss does not know which."""
 
-import threading
-from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from concurrent import futures
-from typing import Any, NamedTuple
+import time
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from asyncrl.actors.thread import check_cancelled
-from asyncrl.compute.optimizer import Optimizer
-from asyncrl.compute.tensors import Tensors
+from asyncrl.compute.compiler import Compiler
+from asyncrl.compute.cuda_graphs import Capturer, Function, Graph
+from asyncrl.compute.tensors import Tensors, unstacked
+from asyncrl.compute.tracing import Trace, trace
 from asyncrl.errors import ConfigError
-from asyncrl.events import Event, RunWarning
 
 Step = Callable[[Tensors], Mapping[str, Any]]
 """Trains on a minibatch, and returns metrics."""
-Loss = Callable[[Tensors], tuple[Tensor, Tensors]]
-"""Returns a minibatch's loss, and metrics. It changes nothing."""
+Compiled = Callable[[Tensors], list[Tensors]]
+"""The same, for several minibatches that are stacked."""
 
-_EAGER_CALLS = 3
-_MOST_SHAPES = 16
-_one_capture_at_a_time = threading.Lock()
+_MOST_SHAPES = 4
+_LEAST_SHARE = 0.2
+"""Of all the steps, that a shape must have to be compiled."""
 
 
-class _Graph(NamedTuple):
-    graph: torch.cuda.CUDAGraph
-    inputs: Tensors
-    outputs: Tensors
+@dataclass
+class _Shape:
+    """How far the step has come for minibatches of one shape."""
+
+    eager_calls: int = 0
+    eager_s: float = 0.0
+    pending: Iterator[tuple[Trace, Compiled] | None] | None = None
+    compiled: Compiled | None = None
 
 
 class Executor:
-    """A CUDA graph replaces hundreds of kernel launches with one, but replays no Python.
+    """Steps are eager at first. One is traced, and once that is compiled and checked, it takes over.
 
-    So a step that is captured must not wait for the device, and must read all that changes from tensors. Each
-    shape of minibatch gets its own graph. The calls that warm it up are real steps.
+    A compiled step runs no Python, so it must read all that changes from tensors.
     """
 
-    def __init__(self, device: torch.device, emit: Callable[[Event], None], *, compiles: bool) -> None:
-        self.second_thread: futures.Executor | None = None
-        """Set this to have `minimize_together` use it."""
+    def __init__(self, backend: Compiler | Capturer | None) -> None:
         self.generators: list[torch.Generator] = []
         """Those on the device that a step may use, besides torch's own."""
-        self.steps = 0
-        self._emit = emit
-        self._captures = compiles and device.type == "cuda"
-        # Streams come from a small pool for each priority. This one must never be a runner's too.
-        self._stream = torch.cuda.Stream(device, priority=-1) if self._captures else None  # type: ignore[no-untyped-call]
-        self._calls: Counter[Hashable] = Counter()
-        self._graphs: dict[Hashable, _Graph] = {}
+        self.is_parallel = False
+        """Whether a step that is compiled for a CPU should be able to use several threads."""
+        self.earlier_steps = self._launch_steps = 0
+        """Those of earlier launches."""
+        self._has_read_steps = False
+        self._backend = backend
+        self._shapes: dict[Hashable, _Shape] = {}
+
+    @property
+    def steps(self) -> int:
+        self._has_read_steps = True
+        return self.earlier_steps + self._launch_steps
 
     def run(self, step: Step, minibatch: Tensors) -> Tensors:
         """Take the step, which must be the same function in each call. Return its metrics, detached."""
         check_cancelled()
-        metrics = self._run(step, minibatch)
-        self.steps += 1
+        metrics = self._run(lambda minibatch: as_metrics(step(minibatch)), minibatch)
+        self._launch_steps += 1
         return metrics
 
-    def minimize_together(self, minibatch: Tensors, losses: Mapping[Loss, Sequence[Optimizer]]) -> Tensors:
-        """Step each loss's optimisers, with all gradients taken before any weight moves.
-
-        So no loss waits for another. The metrics have the norm of the first optimiser's gradient.
-        """
-
-        def gradients(loss: Loss) -> Tensors:
-            for optimizer in losses[loss]:
-                optimizer.zero_grad()
-            value, metrics = loss(minibatch)
-            trained = [p for optimizer in losses[loss] for p in optimizer.parameters if p.requires_grad]
-            losses[loss][0].backward(value, tuple(trained))
-            return metrics
-
-        first, *others = losses
-        rest = (self.second_thread.map if self.second_thread else map)(gradients, others)
-        metrics = gradients(first)
-        for more in rest:
-            metrics |= more
-        norms = [optimizer.step() for optimizers in losses.values() for optimizer in optimizers]
-        return metrics | {"grad_norm": norms[0]}
+    def run_each(self, step: Step, stacked: Tensors) -> list[Tensors]:
+        """`run` on each of the stacked minibatches. Compiled, that is one call."""
+        shape = self._shapes.get(_shape_key(stacked, skip=1))
+        if shape is None or shape.compiled is None:
+            return [self.run(step, minibatch) for minibatch in unstacked(stacked)]
+        check_cancelled()
+        results = shape.compiled(stacked)
+        self._launch_steps += len(results)
+        return results
 
     def close(self) -> None:
-        """Free the graphs' memory."""
-        self._graphs.clear()
+        """Free what has been compiled, and run eagerly from now on."""
+        self._backend = None
+        self._shapes.clear()
 
-    def _run(self, step: Step, minibatch: Tensors) -> Tensors:
-        if not self._captures:
-            return as_metrics(step(minibatch))
-        shapes = tuple((name, column.shape) for name, column in minibatch.items())
-        if shapes not in self._calls and len(self._calls) >= _MOST_SHAPES:  # as where agents come and go
-            return as_metrics(step(minibatch))
-        self._calls[shapes] += 1
-        if self._calls[shapes] <= _EAGER_CALLS:
-            return self._warm_up(step, minibatch)
-        if shapes not in self._graphs:
-            try:
-                self._graphs[shapes] = self._capture(step, minibatch)
-            except RuntimeError as error:
-                self._captures = False
-                problem = f"updates run eagerly, since they cannot be captured as a CUDA graph: {error}"
-                self._emit(RunWarning(message=problem))
-                return as_metrics(step(minibatch))
-        graph, inputs, outputs = self._graphs[shapes]
-        for name, column in minibatch.items():
-            inputs[name].copy_(column)
-        graph.replay()
-        return {name: output.clone() for name, output in outputs.items()}
+    def _run(self, step: Function, minibatch: Tensors) -> Tensors:
+        if self._backend is None:
+            return step(minibatch)
+        shape = self._shapes.setdefault(_shape_key(minibatch), _Shape())
+        if shape.compiled:
+            return shape.compiled(_as_stack(minibatch))[0]
+        try:
+            ready = next(shape.pending) if shape.pending else None
+        except Exception as error:
+            self._give_up(error)
+            return step(minibatch)
+        if ready:
+            return self._run_checked(shape, *ready, step, minibatch)
+        began = time.monotonic()
+        with self._backend.eagerly():
+            if self._is_due(shape):
+                self._has_read_steps = False
+                metrics, found = trace(step, minibatch)
+                shape.pending = self._compile(found, step, minibatch, reads_steps=self._has_read_steps)
+            else:
+                metrics = step(minibatch)
+        shape.eager_calls += 1
+        shape.eager_s += time.monotonic() - began
+        return metrics
 
-    def _warm_up(self, step: Step, minibatch: Tensors) -> Tensors:
-        """Run on the stream that will capture, so that libraries set up their workspaces for it."""
-        assert self._stream is not None
-        current = torch.cuda.current_stream()
-        self._stream.wait_stream(current)
-        with torch.cuda.stream(self._stream):
-            outputs = as_metrics(step(minibatch))
-        current.wait_stream(self._stream)
-        return outputs
+    def _is_due(self, shape: _Shape) -> bool:
+        """Where agents come and go, the last minibatches of a batch have ever new sizes."""
+        assert self._backend is not None
+        if shape.pending or shape.eager_calls < _LEAST_SHARE * self._launch_steps:
+            return False
+        has_room = sum(other.pending is not None for other in self._shapes.values()) < _MOST_SHAPES
+        return has_room and self._backend.is_due(shape.eager_calls, shape.eager_s)
 
-    def _capture(self, step: Step, minibatch: Tensors) -> _Graph:
-        inputs = {name: column.clone() for name, column in minibatch.items()}
-        graph = torch.cuda.CUDAGraph()
-        for generator in self.generators:
-            graph.register_generator_state(generator)
-        # thread_local: runners go on acting on the same GPU meanwhile. The outer context puts the
-        # caller's stream back, which a capture that fails does not.
-        with (
-            _one_capture_at_a_time,
-            torch.cuda.stream(torch.cuda.current_stream()),
-            torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"),
-        ):
-            outputs = as_metrics(step(inputs))
-        return _Graph(graph, inputs, outputs)
+    def _compile(
+        self, found: Trace | Exception, step: Function, minibatch: Tensors, *, reads_steps: bool
+    ) -> Iterator[tuple[Trace, Compiled] | None]:
+        """None for as long as it is not ready. Raises if it never will be."""
+        if isinstance(found, Exception):
+            raise found
+        if reads_steps:
+            raise RuntimeError("the step reads gradient_steps, which would no longer change")
+        if isinstance(self._backend, Capturer):
+            yield found, Graph(step, minibatch, self._backend.stream, self.generators)
+        elif self._backend is not None:
+            for compiled in self._backend.compile(found, is_parallel=self.is_parallel):
+                yield compiled and (found, compiled)
+
+    def _run_checked(
+        self, shape: _Shape, found: Trace, compiled: Compiled, step: Function, minibatch: Tensors
+    ) -> Tensors:
+        """Take the step both ways, from the same state. It is the eager one that counts."""
+        state = [tensor.detach() for tensor in found.state]
+        before = [tensor.clone() for tensor in state]
+        generators = [*self.generators, *torch.cuda.default_generators] if found.is_random else []
+        seeds = [generator.get_state() for generator in generators]
+        try:
+            [outputs] = compiled(_as_stack(minibatch))
+            after = [tensor.clone() for tensor in state]
+        except RuntimeError as error:
+            self._give_up(error)
+        for tensor, old in zip(state, before, strict=True):
+            tensor.copy_(old)
+        for generator, seed in zip(generators, seeds, strict=True):
+            generator.set_state(seed)
+        metrics = step(minibatch)
+        if self._backend is None:
+            return metrics
+        if _agree(outputs, metrics) and all(map(_moved_alike, before, after, state)):
+            shape.compiled = compiled
+            self._backend.report_success()
+        else:
+            self._give_up("the first compiled step differed from the eager one")
+        return metrics
+
+    def _give_up(self, cause: object) -> None:
+        assert self._backend is not None
+        self._backend.report_failure(cause)
+        self.close()
+
+
+def _shape_key(columns: Tensors, skip: int = 0) -> Hashable:
+    return tuple([(name, column.shape[skip:], column.dtype) for name, column in columns.items()])
+
+
+def _as_stack(minibatch: Tensors) -> Tensors:
+    return {name: column[None] for name, column in minibatch.items()}
+
+
+def _agree(compiled: Tensors, eager: Tensors) -> bool:
+    return compiled.keys() == eager.keys() and all(
+        compiled[name].shape == value.shape
+        and torch.allclose(compiled[name].double(), value.double(), rtol=1e-2, atol=1e-3, equal_nan=True)
+        for name, value in eager.items()
+    )
+
+
+def _moved_alike(before: Tensor, compiled: Tensor, eager: Tensor) -> bool:
+    """Rounding may put a row on the other side of a ReLU or a clip, so the whole changes are compared."""
+    before, compiled, eager = (tensor.double().nan_to_num() for tensor in (before, compiled, eager))
+    error, change, size = map(torch.linalg.vector_norm, (compiled - eager, eager - before, before))
+    return bool(error <= 0.1 * change + 1e-5 * size + 1e-7)
 
 
 def as_metrics(metrics: object) -> Tensors:

@@ -21,8 +21,8 @@ HIDDEN_GAIN = math.sqrt(2)
 _COPIES_IN_TRAINING = 12
 """Of each weight: its gradient, Adam's moments, the runners' copies, snapshots and a checkpoint."""
 _SURELY_FITS_BYTES = 16 << 20
-_HAS_AVX = "AVX" in torch.backends.cpu.get_cpu_capability()
-_HAS_ONEDNN = _HAS_AVX and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_HAS_ONEDNN = _HAS_AVX512 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _MANY_PRODUCTS = 3_000_000
 _MANY_TANHS = 4096
 _MINUS_ONE = torch.tensor(-1.0)

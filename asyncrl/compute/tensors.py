@@ -17,6 +17,14 @@ def to_arrays(columns: Tensors) -> Columns:
     return {name: column.numpy() for name, column in columns.items()}
 
 
+def unstacked(columns: Tensors) -> list[Tensors]:
+    """Views of each index along the first axis."""
+    return [
+        dict(zip(columns, part, strict=True))
+        for part in zip(*map(torch.unbind, columns.values()), strict=True)
+    ]
+
+
 def copy_out(tensors: Tensors) -> Columns:
     """Copies on the CPU. NumPy has no bfloat16, so that is widened."""
     widened = {torch.bfloat16: torch.float32}

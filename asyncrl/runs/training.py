@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -162,6 +163,8 @@ class Training:
         has_reported = False
         for number in itertools.count(1) if total is None else range(1, total + 1):
             await self.learner.train_on_next_batch(runners.queue, runners.gate, self._recordings.add)
+            if self.learner.compiler:
+                self.learner.compiler.seconds_left = self._seconds_left(number)
             runners.policies.publish(self.learner.state.policies)
             runners.rate_limiter.advance()
             await self._run.hooks.fire("on_update_end", self._reporter.update())
@@ -172,6 +175,11 @@ class Training:
                 has_reported = True
             self._evaluations.start_if_due(background, self.learner.state)
         self.stop("env_steps")
+
+    def _seconds_left(self, batches: int) -> float:
+        """At most, at the speed of the batches so far."""
+        seconds, limit = self._clock.seconds, self._plan.config.stop.seconds or math.inf
+        return min(limit, seconds * (self._plan.batches or math.inf) / batches) - seconds
 
     async def _handle_command(self, command: Command) -> None:
         match command:

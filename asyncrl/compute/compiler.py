@@ -1,0 +1,115 @@
+"""When a run compiles its gradient steps on a CPU: only where that gains more time than it takes."""
+
+import functools
+import hashlib
+import math
+import os
+import platform
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from asyncrl.actors.thread import check_cancelled
+from asyncrl.compute.compiled_step import CompiledStep
+from asyncrl.compute.compiler_process import CompilerProcess
+from asyncrl.compute.step_cache import StepCache
+from asyncrl.compute.tracing import Trace
+from asyncrl.events import Event, Note, RunWarning
+from asyncrl.machine import free_bytes
+
+_TRACE_AFTER_S = 0.25
+"""Of eager steps of one shape. Tracing takes as long as 20 of them."""
+_LEAST_EAGER_S = 5.0
+_LEAST_SHARE = 0.35
+"""Of the run's time, that its eager steps take."""
+_LEAST_TIME_LEFT_S = 60.0
+_COMPILER_BYTES = 2 << 30
+_POLL_S = 0.25
+
+
+class Compiler:
+    """Compiles a learner's steps in the background, one at a time. Use it in the learner's thread."""
+
+    def __init__(self, emit: Callable[[Event], None], *, is_forced: bool, waits: bool) -> None:
+        """If it `waits`, the first compiled step is the same one however long compiling takes."""
+        self._emit, self._is_forced, self._waits = emit, is_forced, waits
+        self._has_succeeded = self._has_failed = False
+        self.seconds_left = math.inf
+        """Until the run stops, at its speed so far."""
+        self._eager_s, self._began = 0.0, math.inf
+        self._process: CompilerProcess | None = None
+
+    def is_due(self, calls: int, seconds: float) -> bool:
+        return calls > 0 and (self._is_forced or seconds >= _TRACE_AFTER_S)
+
+    @contextmanager
+    def eagerly(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self._began = min(self._began, began)
+        self._eager_s += time.monotonic() - began
+
+    def compile(self, trace: Trace, *, is_parallel: bool) -> Iterator[CompiledStep | None]:
+        """None until the step is in the cache."""
+        if trace.reads_values:
+            raise RuntimeError(
+                "the step reads a tensor's values in Python, as `item`, `if` and torch.optim do"
+            )
+        if trace.is_random:
+            raise RuntimeError("the step takes random numbers, other than from its minibatch")
+        cache, job = StepCache(), {"program": trace.program, "is_parallel": is_parallel}
+        key = hashlib.sha256(repr((job, _environment())).encode()).hexdigest()[:32]
+        while not (library := cache.find(key)):
+            if self._has_failed:
+                raise RuntimeError("another step could not be compiled")
+            if self._process is None and (self._is_forced or self._would_gain()):
+                self._process = CompilerProcess(cache, key, job)
+            yield from self._pause()
+            if self._process is not None and self._process.has_ended:
+                process, self._process = self._process, None
+                if problem := process.close():
+                    raise RuntimeError(problem)
+        yield CompiledStep(library, trace)
+
+    def report_success(self) -> None:
+        if not self._has_succeeded:
+            self._emit(Note(message="gradient steps now run compiled"))
+        self._has_succeeded = True
+
+    def report_failure(self, cause: object) -> None:
+        """After it, nothing more is compiled."""
+        if not self._has_failed:
+            self._emit(RunWarning(message=f"updates run eagerly, since they cannot be compiled: {cause}"))
+        self._has_failed = True
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._process.close()
+            self._process = None
+
+    def _pause(self) -> Iterator[None]:
+        until = time.monotonic() + _POLL_S
+        if self._waits:
+            check_cancelled()
+            time.sleep(_POLL_S)
+        while not self._waits and time.monotonic() < until:
+            yield None
+
+    def _would_gain(self) -> bool:
+        is_learner_bound = self._eager_s >= max(
+            _LEAST_EAGER_S, _LEAST_SHARE * (time.monotonic() - self._began)
+        )
+        return (
+            is_learner_bound and self.seconds_left >= _LEAST_TIME_LEFT_S and free_bytes() >= _COMPILER_BYTES
+        )
+
+
+@functools.cache
+def _environment() -> object:
+    """What a library depends on besides its program. Machines of several kinds may share a home folder."""
+    processor = sorted(name for name, has in torch.cpu.get_capabilities().items() if has is True)
+    tools = torch.__version__, torch.__config__.show(), os.environ.get("CXX"), platform.libc_ver()
+    return processor, platform.machine(), tools, Path(__file__).with_name("inductor.py").read_text()

@@ -1,0 +1,73 @@
+"""The process that compiles one step into the cache. It ends with its parent, and so do its children."""
+
+import gc
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from asyncrl.compute.step_cache import StepCache
+
+_START = f"import sys; sys.path[:] = sys.argv[4:]; from {__name__} import main; main(*sys.argv[1:4])"
+_NICENESS = 10
+_MOST_CHARACTERS = 300
+
+
+class CompilerProcess:
+    def __init__(self, cache: StepCache, key: str, job: object) -> None:
+        """`job` has the keyword arguments of `inductor.build`."""
+        with tempfile.TemporaryFile(dir=cache.folder) as file:  # a pipe would block until the child reads
+            pickle.dump(job, file)
+            file.seek(0)
+            paths = map(os.path.abspath, sys.path)
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _START, cache.folder, key, str(file.fileno()), *paths],
+                pass_fds=[file.fileno()],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                cwd=cache.folder,
+                env={name: value for name, value in os.environ.items() if "INDUCTOR" not in name},
+                process_group=0,
+            )
+
+    @property
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def close(self) -> str:
+        """End it if it has not ended. Return what went wrong, if anything."""
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        problem = self._process.communicate()[0].decode(errors="replace")
+        status = self._process.returncode
+        return f"the compiler's process ended with status {status}" if status else problem
+
+
+def main(folder: str, key: str, job_file: str) -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    os.nice(_NICENESS)
+    gc.disable()  # which would take a sixth of the time
+    report = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        cache = StepCache(Path(folder))
+        with cache.writing() as work, os.fdopen(int(job_file), "rb") as job:
+            if not cache.find(key):  # another run may have just compiled it
+                os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TMPDIR"] = str(work)
+                from asyncrl.compute.inductor import build
+
+                cache.add(key, build(**pickle.load(job)))
+    except Exception as error:
+        os.write(report, " ".join(f"{type(error).__name__}: {error}".split())[:_MOST_CHARACTERS].encode())
+    os._exit(0)
+
+
+def _end_with_parent() -> None:
+    os.read(0, 1)
+    os.killpg(0, signal.SIGKILL)

@@ -1,0 +1,59 @@
+"""The user's folder of compiled steps. They are machine code, so none is loaded from anywhere else."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import platformdirs
+
+_MOST_BYTES = 256 << 20
+
+
+class StepCache:
+    """A library is named by its key and by the hash of its content, so a damaged one is never loaded."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        """Raises `OSError` if the folder cannot be made, or if others could write to it."""
+        self.folder = (folder or platformdirs.user_cache_path("asyncrl") / "steps").absolute()
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        status = self.folder.stat()
+        if status.st_uid != os.getuid() or status.st_mode & 0o022:
+            raise PermissionError(f"other users can write to {self.folder}")
+
+    def find(self, key: str) -> Path | None:
+        for path in self.folder.glob(f"{key}-*.so"):
+            with suppress(FileNotFoundError):  # another run has just evicted it
+                if path.name == _name(key, path):
+                    os.utime(path)
+                    return path
+                path.unlink()
+        return None
+
+    @contextmanager
+    def writing(self) -> Iterator[Path]:
+        """Wait until no other process is writing, and give an empty folder to work in."""
+        with (self.folder / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            work = self.folder / "work"
+            shutil.rmtree(work, ignore_errors=True)  # what a compiler that was killed has left
+            work.mkdir(exist_ok=True)
+            try:
+                yield work
+            finally:
+                shutil.rmtree(work, ignore_errors=True)
+
+    def add(self, key: str, library: Path) -> None:
+        """While `writing`, move a library in from there. Those that were used least recently make room."""
+        room = _MOST_BYTES - library.stat().st_size
+        for path in sorted(self.folder.glob("*.so"), key=lambda path: -path.stat().st_mtime):
+            if (room := room - path.stat().st_size) < 0:
+                path.unlink()
+        library.replace(self.folder / _name(key, library))
+
+
+def _name(key: str, library: Path) -> str:
+    return f"{key}-{hashlib.sha256(library.read_bytes()).hexdigest()[:32]}.so"
