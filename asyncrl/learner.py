@@ -3,11 +3,10 @@
 import asyncio
 import math
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Container
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Container
 from contextlib import asynccontextmanager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from msgspec import Struct
 from msgspec.structs import replace
@@ -19,12 +18,17 @@ from asyncrl.algorithms.algorithm import Algorithm, Setup
 from asyncrl.algorithms.replay import ReplayAlgorithm
 from asyncrl.algorithms.reward_scale import REWARD_STATE
 from asyncrl.compute.compiler import Compiler
-from asyncrl.compute.devices import claim_thread, repeatable_convolutions, seeded_global_generator
+from asyncrl.compute.devices import (
+    choose_device,
+    claim_thread,
+    repeatable_convolutions,
+    seeded_global_generator,
+)
 from asyncrl.compute.tensors import Tensors, cache_attributes, copy_out
 from asyncrl.compute.thread_count import ThreadCount
-from asyncrl.config import Config
+from asyncrl.config import AlgorithmSettings, Config
 from asyncrl.episodes.buffer import EpisodesBuffer
-from asyncrl.episodes.chunks import LARGE_BATCH_BYTES, Chunks, Columns, drain
+from asyncrl.episodes.chunks import LARGE_BATCH_BYTES, Chunks, drain
 from asyncrl.episodes.codec import decode
 from asyncrl.errors import ConfigError, TrainingError
 from asyncrl.events import Event, RunWarning
@@ -72,13 +76,15 @@ class PolicyLearner:
             self._check_gradients()
         return updates
 
-    def state(self) -> Columns:
-        """A copy of all but the policy."""
-        state = copy_out(self.algorithm.part_registry.state() | self._unregistered_state())
-        return state | {_GRADIENT_STEPS: np.array(self.algorithm.step_executor.steps)}
+    def state(self) -> Tensors:
+        """A copy of all but the policy. It stays on the device, since few are ever saved."""
+        live = self.algorithm.part_registry.state() | self._unregistered_state()
+        copies = {name: tensor.detach().clone() for name, tensor in live.items()}
+        return copies | {_GRADIENT_STEPS: torch.tensor(self.algorithm.step_executor.steps)}
 
-    def restore(self, stored: Columns) -> None:
+    def restore(self, state: Tensors) -> None:
         """Raises `ConfigError` if the algorithm has changed."""
+        stored = copy_out(state)
         registry, is_format_1 = self.algorithm.part_registry, _GRADIENT_STEPS not in stored
         if is_format_1:
             stored = registry.from_format_1(stored)
@@ -119,11 +125,11 @@ class PolicyLearner:
 
 
 class LearnerState(Struct, frozen=True):
-    """The learner between two batches, on the CPU. Nobody changes it."""
+    """The learner between two batches. Nobody changes it."""
 
     policies: PolicyWeights
-    algorithms: dict[str, Columns] = {}
-    """By policy."""
+    algorithms: dict[str, Tensors] = {}
+    """By policy. They may be on a GPU."""
     env_steps: int = 0
     """The steps trained on, which is where the schedules stand."""
     updates: int = 0
@@ -131,8 +137,9 @@ class LearnerState(Struct, frozen=True):
     @property
     def nbytes(self) -> int:
         """Nearly all of a checkpoint."""
-        states = *(weights.state for weights in self.policies.weights.values()), *self.algorithms.values()
-        return sum(array.nbytes for state in states for array in state.values())
+        arrays = (array for weights in self.policies.weights.values() for array in weights.state.values())
+        tensors = (tensor for state in self.algorithms.values() for tensor in state.values())
+        return sum(array.nbytes for array in arrays) + sum(tensor.nbytes for tensor in tensors)
 
 
 class Learner:
@@ -142,16 +149,22 @@ class Learner:
         self,
         config: Config,
         state: LearnerState,
-        device: torch.device,
         thread: WorkerThread,
         emit: Callable[[Event], None],
     ) -> None:
         """Call this in `thread`. `emit` must be safe to call from it."""
-        claim_thread(device, 1)
+        policies = {
+            name: Policy.restore(weights)
+            for name, weights in state.policies.own.items()
+            if name not in config.multi_agent.frozen
+        }
+        is_small = config.device == "auto" and _is_quicker_on_cpu(config.algorithm, policies.values())
+        self.device = choose_device("cpu" if is_small else config.device, emit)
+        claim_thread(self.device)
         self.thread, self.busy, self.updating = thread, Stopwatch(), asyncio.Lock()
         self.policy_lag, self.late_steps = 0.0, 0
         self.metrics: dict[str, float | None] = {}
-        self._config, self._device, self._emit = config, device, emit
+        self._config, self._emit = config, emit
         is_forced = config.algorithm.compile is True
         self.compiler = None
         if is_forced or not config.deterministic:
@@ -160,9 +173,8 @@ class Learner:
         self._learners: dict[str, PolicyLearner] = {}
         self.state = state
         """As of the last whole batch. One that is cancelled halfway leaves no mark on it."""
-        for name, weights in state.policies.own.items():
-            if name not in config.multi_agent.frozen:
-                self._add_policy(name, Policy.restore(weights))
+        for name, policy in policies.items():
+            self._add_policy(name, policy)
         self.state = self._next_state(list(self._learners), batches=0, env_steps=0, updates=0)
 
     @property
@@ -255,11 +267,11 @@ class Learner:
     def _add_policy(self, name: str, policy: Policy) -> None:
         seed = derive_seed(policy_seed(self._config.seed, name), Stream.LEARNER)
         env_steps = self.state.env_steps
-        setup = Setup(self._config, policy, self._device, seed, env_steps, self._emit, self.compiler)
+        setup = Setup(self._config, policy, self.device, seed, env_steps, self._emit, self.compiler)
         self._learners[name] = learner = PolicyLearner(setup)
         if name in self.state.algorithms:
             learner.restore(self.state.algorithms[name])
-        if learner.algorithm.wants_every_core and self._device.type == "cpu":
+        if learner.algorithm.wants_every_core and self.device.type == "cpu":
             learner.algorithm.step_executor.is_parallel = True
             self._thread_count = self._thread_count or ThreadCount(usable_cores())
 
@@ -270,7 +282,8 @@ class Learner:
         for name in changed:
             learner = self._learners[name]
             learner.algorithm.prepare_to_act(env_steps)
-            weights[name], algorithms[name] = learner.policy.snapshot(), learner.state()
+            algorithms[name] = learner.state()
+            weights[name] = learner.policy.snapshot()  # which waits for a GPU, so any thread can read both
         policies = replace(before.policies, version=version, weights=weights)
         is_due = batches and version % settings.snapshot_batches == 0
         if settings.self_play and (is_due or not policies.snapshots):
@@ -280,14 +293,22 @@ class Learner:
 
 @asynccontextmanager
 async def open_learner(
-    config: Config, state: LearnerState, device: torch.device, emit: Callable[[Event], None]
+    config: Config, state: LearnerState, emit: Callable[[Event], None]
 ) -> AsyncIterator[Learner]:
     with WorkerThread("learner") as thread:
-        learner = await thread.run(Learner, config, state, device, thread, emit)
+        learner = await thread.run(Learner, config, state, thread, emit)
         try:
             yield learner
         finally:
             learner.close()
+
+
+def _is_quicker_on_cpu(settings: AlgorithmSettings, policies: Collection[Policy]) -> bool:
+    """A small net's step is mostly overhead, of which a GPU has more. An own algorithm may have larger."""
+    rows = getattr(settings, "batch_size", None) or getattr(settings, "minibatch_size", None)
+    if not (settings.is_built_in and rows and policies):
+        return False
+    return not any(policy.is_large_for(rows) or policy.policy_spec.model.memory for policy in policies)
 
 
 def with_snapshot(policies: PolicyWeights, names: Container[str], pool_size: int) -> PolicyWeights:

@@ -44,7 +44,7 @@ def thread_has(name, value):
 
 class Stream:
     def __init__(self, device=None, priority=0):
-        self.clock = Counter()
+        self.priority, self.clock = priority, Counter()
         self.capturing = None
 
     def wait_stream(self, other):
@@ -222,6 +222,8 @@ class Functions(TorchFunctionMode):
             raise TypeError(f"{name} needs a tensor on the CPU, and this one is on cuda:0")
         if on_gpu and name == "tolist":
             return transfer(args[0], to_gpu=False).tolist()
+        if name == "pin_memory" and hasattr(storage_of(args[0]), "is_pinned_for_gpu"):
+            return args[0]
         if name == "pin_memory":
             pinned = args[0].clone()
             storage_of(pinned).is_pinned_for_gpu = True
@@ -263,6 +265,7 @@ def simulated_cuda():
         "synchronize": wait_for_device,
         "memory_reserved": lambda _: 0,
         "utilization": lambda _: 0,
+        "default_generators": (torch.default_generator,),
         "Stream": Stream,
         "stream": OnStream,
         "set_stream": lambda stream: setattr(thread, "stream", stream),

@@ -1,6 +1,10 @@
 """The base of the algorithms that learn from a replay buffer."""
 
 import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import numpy as np
 import torch
@@ -9,17 +13,20 @@ from torch import Tensor
 
 from asyncrl.algorithms.algorithm import Algorithm, MetricMeans, Setup
 from asyncrl.algorithms.batch import stacks
-from asyncrl.compute.tensors import Tensors, send, to_tensors
+from asyncrl.compute.devices import claim_thread
+from asyncrl.compute.tensors import Tensors, pinned, send, to_tensors
 from asyncrl.config import ReplaySettings
-from asyncrl.episodes.buffer import EpisodesBuffer
-from asyncrl.episodes.chunks import MASKS, Chunks, Columns
+from asyncrl.episodes.buffer import EpisodesBuffer, Transitions
+from asyncrl.episodes.chunks import MASKS, Array, Chunks, Columns
 from asyncrl.errors import ConfigError
 from asyncrl.events import Note
+from asyncrl.machine import usable_cores
 from asyncrl.seeding import derive_seed
 
 _NEXT = "next "
 _STEPS_PER_BLOCK = 16
 _SAMPLE_BYTES = 32 << 20
+_MOST_COPYING_THREADS = 6
 _FIRST_IMPORTANCE_EXPONENT = 0.4
 
 
@@ -68,8 +75,11 @@ class ReplayAlgorithm(Algorithm):
         steps = math.floor(due + 1e-9) if len(self.buffer) else 0
         self._pending.fill_(max(0, due - math.floor(due + 1e-9)))
         means = MetricMeans()
-        for done in range(0, steps, self._steps_per_sample):
-            self._train(min(self._steps_per_sample, steps - done), env_steps, means)
+        sizes = [
+            min(self._steps_per_sample, steps - done) for done in range(0, steps, self._steps_per_sample)
+        ]
+        for keys, sample in self._samples(sizes, env_steps):
+            self._train(keys, sample, means)
         metrics = means.read()
         if "q_mean" in metrics:
             metrics["q_mean"] = metrics["q_mean"].double() * self.reward_scale.unit
@@ -89,24 +99,41 @@ class ReplayAlgorithm(Algorithm):
             size = f"{self.settings.buffer_steps:,} steps will take {self.buffer.nbytes / 1e6:,.0f} MB"
             self.setup.emit(Note(message=f"a replay buffer of {size}"))
 
-    def _train(self, steps: int, env_steps: int, means: MetricMeans) -> None:
-        """Many steps share one sample and one transfer, and nothing waits for the device till the end."""
+    def _samples(self, sizes: list[int], env_steps: int) -> Iterator[tuple[Array, Tensors]]:
+        """One for each number of gradient steps. A GPU trains on pixels faster than one core copies them."""
         settings, budget = self.settings, self.setup.config.stop.env_steps or math.inf
-        sample = self.buffer.sample(
-            steps * settings.batch_size,
-            n_step=settings.n_step,
-            gamma=settings.gamma,
-            importance_exponent=float(np.interp(env_steps / budget, (0, 1), (_FIRST_IMPORTANCE_EXPONENT, 1))),
+        exponent = float(np.interp(env_steps / budget, (0, 1), (_FIRST_IMPORTANCE_EXPONENT, 1)))
+        picks = (
+            self.buffer.pick(steps * settings.batch_size, settings.n_step, settings.gamma, exponent)
+            for steps in sizes
         )
-        rewards = self.reward_scale.apply(sample.rewards, settings.n_step)
+        if self.device.type == "cpu" or len(sizes) < 2:
+            yield from map(self._gather, picks)
+            return
+        threads = min(_MOST_COPYING_THREADS, usable_cores())
+        with ThreadPoolExecutor(threads, "asyncrl-replay", claim_thread, (self.device,)) as pool:
+            ahead = deque(pool.submit(self._gather, pick) for pick in islice(picks, threads))
+            while ahead:
+                yield ahead.popleft().result()
+                ahead.extend(pool.submit(self._gather, pick) for pick in islice(picks, 1))
+
+    def _gather(self, pick: Callable[[], Transitions]) -> tuple[Array, Tensors]:
+        """The sample's keys, and its columns, ready to be sent."""
+        sample = pick()
+        rewards = self.reward_scale.apply(sample.rewards, self.settings.n_step)
         numbers = {"rewards": rewards, "discounts": sample.discounts, "weights": sample.weights}
         columns = self._inputs(sample.observations) | to_tensors(sample.actions)
         columns |= {_NEXT + name: column for name, column in self._inputs(sample.next_observations).items()}
         columns |= {name: column.float() for name, column in to_tensors(numbers).items()}
-        on_device = {name: send(column, self.device) for name, column in columns.items()}
+        return sample.keys, {name: pinned(column, self.device) for name, column in columns.items()}
+
+    def _train(self, keys: Array, sample: Tensors, means: MetricMeans) -> None:
+        """Many steps share one sample and one transfer, and nothing waits for the device till the end."""
+        settings = self.settings
+        on_device = {name: send(column, self.device) for name, column in sample.items()}
         errors: list[Tensor] = []
         rows = _STEPS_PER_BLOCK * settings.batch_size
-        for start in range(0, steps * settings.batch_size, rows):
+        for start in range(0, len(keys), rows):
             block = {name: column[start : start + rows] for name, column in on_device.items()}
             with torch.no_grad(), self.eval_mode():
                 prepared = self.prepare(block)
@@ -117,13 +144,13 @@ class ReplayAlgorithm(Algorithm):
                 errors.append(torch.cat([result.pop("errors") for result in results]))
             means.add(results)
         if errors and settings.priority_exponent:
-            self.buffer.update_priorities(sample.keys, torch.cat(errors).abs().add_(1e-6).cpu().numpy())
+            self.buffer.update_priorities(keys, torch.cat(errors).abs().add_(1e-6).cpu().numpy())
 
     def _inputs(self, stored: Columns) -> Tensors:
-        inputs = to_tensors(stored)
+        inputs = to_tensors(self.policy.normalized(stored))
         if not self.policy.has_seen_masks:
             del inputs[MASKS]
-        return self.policy.normalized(inputs)
+        return inputs
 
 
 def following(minibatch: Tensors) -> Tensors:

@@ -17,8 +17,6 @@ from asyncrl.compute.layers import Mlp, initialize
 from asyncrl.compute.tensors import Tensors
 from asyncrl.policies.policy import Policy
 
-_PRODUCTS_WORTH_THREADS = 10_000_000
-
 
 class TwinCritics(nn.Module):
     """Two Q-functions over one encoder, which is their own: the actor's loss does not shape it."""
@@ -53,8 +51,7 @@ class SAC(ReplayAlgorithm):
 
     @property
     def wants_every_core(self) -> bool:
-        products = self.settings.batch_size * self.policy.parameter_count
-        return super().wants_every_core or products >= _PRODUCTS_WORTH_THREADS
+        return self.policy.is_large_for(self.settings.batch_size)
 
     def prepare(self, block: Tensors) -> Tensors:
         actions = torch.cat([block[leaf.name] for leaf in self.policy.spec.action.leaves], 1)

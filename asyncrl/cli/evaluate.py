@@ -12,7 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from asyncrl.cli.console import ConsoleView, warn
-from asyncrl.compute.devices import choose_device
+from asyncrl.compute.devices import check_device
 from asyncrl.config import PPO, Config, load_config
 from asyncrl.config.section import merge
 from asyncrl.config.serialization import is_description, plain
@@ -70,7 +70,7 @@ def _config(options: argparse.Namespace, overrides: dict[str, Any]) -> Config:
     config = load_config(config_path(folder), **merge({**unused, "evaluation": evaluation}, overrides))
     if "device" not in overrides:
         try:
-            choose_device(config.device)
+            check_device(config.device)
         except ConfigError:  # it was trained on another machine
             config = replace(config, device="auto")
     used = config.for_evaluation()

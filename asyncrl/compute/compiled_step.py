@@ -21,7 +21,7 @@ _capsule_of = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_void_p, c_void_p)(
 
 class CompiledStep:
     def __init__(self, library: Path, trace: Trace) -> None:
-        self._trace, self._library, self._model = trace, ctypes.CDLL(library), c_void_p()
+        self._trace, self._library, self._model = trace, ctypes.CDLL(str(library)), c_void_p()
         create = self._library.AOTInductorModelContainerCreateWithDevice
         if create(ctypes.byref(self._model), c_size_t(1), b"cpu", None):
             raise RuntimeError(f"{library} could not be loaded")

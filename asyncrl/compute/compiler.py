@@ -7,7 +7,7 @@ import os
 import platform
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
@@ -45,10 +45,10 @@ class Compiler:
     def is_due(self, calls: int, seconds: float) -> bool:
         return calls > 0 and (self._is_forced or seconds >= _TRACE_AFTER_S)
 
-    @contextmanager
-    def eagerly(self) -> Iterator[None]:
-        began = time.monotonic()
-        yield
+    def warming_up(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def note_eager_step(self, began: float) -> None:
         self._began = min(self._began, began)
         self._eager_s += time.monotonic() - began
 

@@ -4,6 +4,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
+from itertools import count
 
 import torch
 
@@ -45,14 +47,29 @@ def choose_device(name: str, emit: Callable[[Event], None] = lambda _: None) -> 
     return device
 
 
-def claim_thread(device: torch.device, threads: int) -> None:
-    """Give the calling thread its own share of the cores, and its own CUDA stream."""
+def check_device(name: str) -> None:
+    """As `choose_device`, but "auto" does not start CUDA, which the run may not need."""
+    if name != "auto":
+        choose_device(name)
+
+
+def claim_thread(device: torch.device, *, is_urgent: bool = False) -> None:
+    """Give the calling thread one core, and its own CUDA stream. An urgent one's kernels go first."""
     torch.get_num_threads()  # a thread's first call applies the process's setting, over any made before it
-    torch.set_num_threads(threads)
+    torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # for this thread alone: Adam's moments decay to them, and they are slow
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        torch.cuda.set_stream(torch.cuda.Stream(device))  # type: ignore[no-untyped-call]
+        priority = -1 if is_urgent else 0
+        reserved = capture_stream(device, priority)
+        pool = (torch.cuda.Stream(device, priority=priority) for _ in count())  # type: ignore[no-untyped-call]
+        torch.cuda.set_stream(next(stream for stream in pool if stream != reserved))
+
+
+@cache
+def capture_stream(device: torch.device, priority: int) -> torch.cuda.Stream:
+    """torch hands out a few streams in turn. This one is kept for capturing graphs."""
+    return torch.cuda.Stream(device, priority=priority)  # type: ignore[no-untyped-call]
 
 
 def is_capturing(device: torch.device) -> bool:

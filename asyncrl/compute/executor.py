@@ -53,6 +53,10 @@ class Executor:
         self._shapes: dict[Hashable, _Shape] = {}
 
     @property
+    def compiles(self) -> bool:
+        return self._backend is not None
+
+    @property
     def steps(self) -> int:
         self._has_read_steps = True
         return self.earlier_steps + self._launch_steps
@@ -93,13 +97,14 @@ class Executor:
         if ready:
             return self._run_checked(shape, *ready, step, minibatch)
         began = time.monotonic()
-        with self._backend.eagerly():
-            if self._is_due(shape):
-                self._has_read_steps = False
+        if self._is_due(shape):
+            self._has_read_steps = False
+            with self._backend.warming_up():
                 metrics, found = trace(step, minibatch)
-                shape.pending = self._compile(found, step, minibatch, reads_steps=self._has_read_steps)
-            else:
-                metrics = step(minibatch)
+            shape.pending = self._compile(found, step, minibatch, reads_steps=self._has_read_steps)
+        else:
+            metrics = step(minibatch)
+        self._backend.note_eager_step(began)
         shape.eager_calls += 1
         shape.eager_s += time.monotonic() - began
         return metrics
@@ -124,7 +129,7 @@ class Executor:
             yield found, Graph(step, minibatch, self._backend.stream, self.generators)
         elif self._backend is not None:
             for compiled in self._backend.compile(found, is_parallel=self.is_parallel):
-                yield compiled and (found, compiled)
+                yield (found, compiled) if compiled else None
 
     def _run_checked(
         self, shape: _Shape, found: Trace, compiled: Compiled, step: Function, minibatch: Tensors

@@ -72,7 +72,7 @@ class _Loop(nn.Module):
         _, *end = torch.ops.higher_order.while_loop(goes_on, step, start, (*constants, *columns))
         for tensor, new in zip(state, _unpacked(end[: len(vectors)], state), strict=True):
             tensor.copy_(new)
-        return end[len(vectors) :]
+        return [*end[len(vectors) :]]
 
 
 def _packed(tensors: list[Tensor]) -> list[Tensor]:

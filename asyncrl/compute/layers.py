@@ -1,7 +1,7 @@
 """Layers that take nothing from torch's global random state, and run on the quickest kernel for their size.
 
-On AMD processors, oneDNN's matrix product is twice as fast as the default. torch reaches it only through an
-operator that costs more to call and has no gradient, so it pays only for large layers.
+On AMD processors, only oneDNN's matrix product uses AVX-512, and is then twice as fast. torch reaches it only
+through an operator that costs more to call and has no gradient, so it pays only for large layers.
 """
 
 import math
@@ -99,7 +99,7 @@ def _check_room(parameters: int, copies: int) -> None:
 
 def dense(x: Tensor, weight: Tensor, bias: Tensor, activation: str = "none") -> Tensor:
     """`activation(x @ weight.T + bias)`."""
-    if not _suits_onednn(x, weight):
+    if not (_HAS_ONEDNN and _suits_onednn(x, weight)):
         return _ACTIVATIONS[activation](linear(x, weight, bias))
     x = x.contiguous()  # its transpose becomes a weight in `backward`, and a strided one is 100 times slower
     if activation not in ("none", "tanh", "relu"):
@@ -158,8 +158,7 @@ def _is_wanted(node: Any) -> bool:
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     if torch.compiler.is_exporting() or x.ndim != 2 or x.shape[0] * weight.numel() < _MANY_PRODUCTS:
         return False
-    is_plain = x.is_cpu and x.dtype is torch.float32 and not torch._C._are_functorch_transforms_active()
-    return _HAS_ONEDNN and is_plain
+    return x.is_cpu and x.dtype is torch.float32 and not torch._C._are_functorch_transforms_active()
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:

@@ -32,9 +32,14 @@ def copy_out(tensors: Tensors) -> Columns:
     return to_arrays(on_cpu)
 
 
+def pinned(tensor: Tensor, device: torch.device) -> Tensor:
+    """In memory that `device` can read by itself. That is the tensor, if it is there already."""
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy to a GPU through pinned memory, without waiting. On the CPU, this is the tensor itself."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return pinned(tensor, device).to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def cache_attributes(root: nn.Module) -> None:

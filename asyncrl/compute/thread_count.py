@@ -5,7 +5,8 @@ import time
 import torch
 
 _WINDOW_S, _WINDOW_BATCHES = 1.0, 2
-_WINDOWS_BETWEEN_TRIALS = 30
+_FIRST_TRIAL, _WINDOWS_BETWEEN_TRIALS = 2, 30
+_LEAST_GAIN = 1.05
 
 
 class ThreadCount:
@@ -18,28 +19,26 @@ class ThreadCount:
     def __init__(self, most: int) -> None:
         """Call it in the learner's thread. It begins with the most."""
         self._most = self._kept = most
-        self._factor = 0.5
-        self._began, self._batches, self._windows_left = time.monotonic(), 0, 2
-        self._speed = 0.0
+        self._kept_speed = 0.0
+        self._trials: list[int] = []
+        self._began, self._batches, self._windows = time.monotonic(), 0, 0
         torch.set_num_threads(most)
 
     def note_batch(self) -> None:
         self._batches += 1
         seconds = time.monotonic() - self._began
-        if seconds < _WINDOW_S or self._batches < _WINDOW_BATCHES:
-            return
-        speed, threads = self._batches / seconds, torch.get_num_threads()
-        self._began, self._batches = time.monotonic(), 0
-        self._windows_left -= 1
-        if threads != self._kept and speed > self._speed:
-            self._kept, self._windows_left = threads, 0
-        elif threads != self._kept:
-            self._factor, self._windows_left = 1 / self._factor, _WINDOWS_BETWEEN_TRIALS
-        if self._windows_left <= 0 and self._next_trial() == self._kept:
-            self._factor = 1 / self._factor
-            self._windows_left = _WINDOWS_BETWEEN_TRIALS if threads == self._kept else 0
-        self._speed = speed
-        torch.set_num_threads(self._next_trial() if self._windows_left <= 0 else self._kept)
+        if seconds >= _WINDOW_S and self._batches >= _WINDOW_BATCHES:
+            torch.set_num_threads(self._next(self._batches / seconds))
+            self._began, self._batches = time.monotonic(), 0
 
-    def _next_trial(self) -> int:
-        return min(self._most, max(1, int(self._kept * self._factor)))
+    def _next(self, speed: float) -> int:
+        """The threads for the next window, given the speed of the last."""
+        threads, before = torch.get_num_threads(), self._kept
+        if threads == before or speed > _LEAST_GAIN * self._kept_speed:
+            self._kept, self._kept_speed = threads, speed
+        self._windows += 1
+        if self._kept != before or self._windows % _WINDOWS_BETWEEN_TRIALS == _FIRST_TRIAL:
+            self._trials = sorted(
+                {max(1, self._kept // 2), min(self._most, 2 * self._kept)} - {self._kept, before}
+            )
+        return self._trials.pop() if self._trials else self._kept

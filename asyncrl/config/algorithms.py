@@ -47,7 +47,8 @@ class AlgorithmSettings(Section, frozen=True, kw_only=True):
     max_policy_lag: Natural = 1
     """Batches allowed between acting and learning. 0 is strictly on-policy; 1 overlaps the two."""
     compile: bool | Literal["auto"] = "auto"
-    """On a GPU, replay gradient steps as CUDA graphs. auto does, unless a step runs code of your own."""
+    """Compile gradient steps on a CPU, and replay them as CUDA graphs on a GPU. auto does where that saves
+    time, unless a step runs code of your own."""
 
     @classmethod
     def variant(cls, values: dict[str, Any]) -> "type[AlgorithmSettings]":

@@ -218,7 +218,7 @@ class Config(Section, frozen=True, kw_only=True):
     device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$", title="auto, cpu, cuda or cuda:N")] = (
         "auto"
     )
-    """Where the learner runs. auto is CUDA if present, else the CPU."""
+    """Where the learner runs. auto is CUDA if present, unless the CPU is quicker, as for small networks."""
     deterministic: bool = False
     """The same seed gives the same weights. Envs then step together, with no policy lag, which is slower."""
     tensorboard: bool = True

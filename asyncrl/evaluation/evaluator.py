@@ -8,7 +8,6 @@ from statistics import fmean, pstdev
 from typing import Literal
 
 import anyio
-import torch
 from msgspec.structs import replace
 
 from asyncrl.actors.supervisor import supervise
@@ -49,7 +48,6 @@ class Evaluator:
         self,
         config: Config,
         launcher: Launcher,
-        device: torch.device,
         seed: int,
         hooks: Hooks,
         emit: Callable[[Event], None],
@@ -59,7 +57,7 @@ class Evaluator:
         self.hooks = hooks
         self.opponents: dict[PolicyKey, Weights] = {}
         self._config = config.for_evaluation()
-        self._launcher, self._device, self._emit = launcher, device, emit
+        self._launcher, self._emit = launcher, emit
         self._envs = EnvIdentities.for_evaluation(self._config.runners.num_envs, config.runners, seed)
         self._job: _Job | None = None
         self._has_job = asyncio.Event()
@@ -133,9 +131,7 @@ class Evaluator:
         job = await self._next_job()
         async with (
             open_pool(self._config, self._envs, self._launcher, self._on_event) as pool,
-            open_pool_runner(
-                self._config, self._envs, pool, job.policies, self._device, self.hooks
-            ) as runner,
+            open_pool_runner(self._config, self._envs, pool, job.policies, self.hooks) as runner,
         ):
             self._runner = runner
             try:

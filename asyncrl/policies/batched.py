@@ -9,6 +9,7 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
+from asyncrl.compute.executor import Executor
 from asyncrl.compute.tensors import Tensors, cache_attributes, send, to_arrays, to_tensors
 from asyncrl.envs.results import ValueCheck
 from asyncrl.envs.spaces import Space
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from asyncrl.policies.policy import Policy
 
 _ONLY_SLOT = np.zeros(1, np.intp)
+_OUTPUTS = "outputs"
+_FEWEST_ROWS = 32
 
 
 class PolicyOutput(Struct):
@@ -43,14 +46,22 @@ class BatchedPolicy:
         for name, rows in self._states.items():
             self._states[name] = np.resize(rows, (slots, *rows.shape[1:]))
 
-    def move_to(self, device: torch.device) -> None:
+    def move_to(self, device: torch.device, executor: Executor) -> None:
         """Run the network on `device`. Inputs and outputs stay on the CPU."""
         network = self.policy.network.to(device)
         cache_attributes(self.policy)
 
+        def forward(inputs: Tensors) -> Tensors:
+            outputs, states = network(inputs, with_state=True)
+            return {_OUTPUTS: outputs, **states}
+
         def advance(inputs: Tensors) -> tuple[Tensor, Tensors]:
-            outputs, states = network({name: send(v, device) for name, v in inputs.items()}, with_state=True)
-            return outputs.cpu(), {name: value.cpu() for name, value in states.items()}
+            rows = len(next(iter(inputs.values())))
+            # A graph has one shape, so each serves a range of sizes.
+            padding = max(_FEWEST_ROWS, 1 << (rows - 1).bit_length()) - rows if executor.compiles else 0
+            sent = {name: _padded(send(column, device), padding) for name, column in inputs.items()}
+            results = {name: column[:rows].cpu() for name, column in executor.run(forward, sent).items()}
+            return results.pop(_OUTPUTS), results
 
         self._advance = advance
 
@@ -80,7 +91,7 @@ class BatchedPolicy:
     ) -> PolicyOutput:
         """With no `random`, the most likely actions."""
         policy = self.policy
-        outputs, states = self._advance(policy.normalized(to_tensors(inputs)))
+        outputs, states = self._advance(to_tensors(policy.normalized(inputs)))
         outputs = policy.distribution.masked(outputs, mask_tensor(masks))
         samples = policy.choose(outputs, random)
         if self._states:
@@ -139,6 +150,11 @@ class Player:
         inputs = columns | self._batched.connect(_ONLY_SLOT, columns, rewards)
         actions = self._batched.act(_ONLY_SLOT, inputs, masks, None if greedy else self._random).actions
         return spec.action.nest({name: column[0] for name, column in actions.items()})
+
+
+def _padded(column: Tensor, rows: int) -> Tensor:
+    """With copies of the last row, since zeros may be outside a discrete space."""
+    return torch.cat([column, column[-1:].expand(rows, *column.shape[1:])]) if rows else column
 
 
 def blank_samples(actions: Space) -> Columns:

@@ -6,12 +6,13 @@ most 10 deviations, so an outlier cannot distort the statistics. A range that mo
 
 import math
 from collections.abc import Iterator
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from asyncrl.compute.tensors import Tensors
+from asyncrl.compute.tensors import Tensors, to_arrays, to_tensors
 from asyncrl.envs.spaces import BoxLeaf, ImageLeaf, Leaf, Space
 from asyncrl.episodes.chunks import Array, Chunks, Columns
 from asyncrl.episodes.episode import End
@@ -29,6 +30,7 @@ _WINDOW_STEPS, _ENDLESS_STEPS = 2048, 1000
 _SAMPLE_ROWS, _FEWEST_SAMPLE_ROWS, _SAMPLE_BYTES = 256, 64, 4 << 20
 _BLOCK_NUMBERS = 1 << 18
 
+Numbers = TypeVar("Numbers", Tensor, Array)
 Statistics = dict[str, tuple[Tensor, Tensor]]
 """For each leaf, the factor and the offset."""
 
@@ -47,7 +49,18 @@ class Normalize(Connector):
         return observations
 
     def forward(self, columns: Tensors) -> Tensors:
-        return {name: _normalized(columns[name], s.factor, s.offset) for name, s in self._scales.items()}
+        return {
+            name: _normalized(columns[name], s.factor, s.offset).float() for name, s in self._scales.items()
+        }
+
+    def on_arrays(self, columns: Columns) -> Columns:
+        """For each tick, where a call of torch costs several times one of NumPy, and hands over the GIL."""
+        if self._forward_hooks or self._forward_pre_hooks:
+            return to_arrays(self(to_tensors(columns)))
+        return {
+            name: _normalized(columns[name], scale.factor.numpy(), scale.offset.numpy()).astype(np.float32)
+            for name, scale in self._scales.items()
+        }
 
     def statistics(self) -> Statistics:
         """A copy of them as they stand, for `normalize_batch`. It is empty until there are some."""
@@ -79,8 +92,11 @@ def normalize_batch(columns: Tensors, statistics: Statistics, *, may_overwrite: 
     return columns
 
 
-def _normalized(x: Tensor, factor: Tensor, offset: Tensor) -> Tensor:
-    return torch.addcmul(offset, x, factor).clamp_(-_LIMIT, _LIMIT).float()
+def _normalized(x: Numbers, factor: Numbers, offset: Numbers) -> Numbers:
+    """In float64."""
+    scaled = x * factor
+    scaled += offset
+    return scaled.clip(-_LIMIT, _LIMIT)
 
 
 class _Window:

@@ -25,6 +25,7 @@ from asyncrl.policies.normalizer import Normalize, Statistics
 from asyncrl.policies.weights import SINGLE_POLICY, PolicySpec, PolicyWeights, Weights
 
 _LARGE_PARAMETERS = 500_000
+_MANY_PRODUCTS = 10_000_000
 _BOOKKEEPING_BYTES = 20
 _FORMAT_1_VARIANCE_FLOOR = 1e-8
 
@@ -127,6 +128,10 @@ class Policy(nn.Module):
         """Whether its cost is arithmetic rather than overhead, so that a GPU or more threads would help."""
         return self.inputs.has_images or self.parameter_count >= _LARGE_PARAMETERS
 
+    def is_large_for(self, rows: int) -> bool:
+        """The same, for training on minibatches of this size."""
+        return self.is_large or rows * self.parameter_count >= _MANY_PRODUCTS
+
     @property
     def is_built_in(self) -> bool:
         """Whether none of the user's code is in its network or distribution."""
@@ -159,10 +164,10 @@ class Policy(nn.Module):
             new.scale = measured.scale
         return encoder.train()
 
-    def normalized(self, inputs: Tensors) -> Tensors:
+    def normalized(self, inputs: Columns) -> Columns:
         """Recorded inputs, with a final normaliser applied."""
         for normalizer in self._final_normalizers:
-            inputs = inputs | normalizer(inputs)
+            inputs = inputs | normalizer.on_arrays(inputs)
         return inputs
 
     def statistics(self) -> Statistics:

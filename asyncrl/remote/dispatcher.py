@@ -7,7 +7,6 @@ from functools import cache
 
 import anyio
 import cloudpickle
-import torch
 from msgspec.structs import replace
 
 from asyncrl.actors.supervisor import unwrapped_errors
@@ -34,21 +33,23 @@ class Dispatcher:
     allows. So a slow or stuck one does not hold up the others.
     """
 
-    def __init__(self, config: Config, launcher: Launcher, device: torch.device, open_link: OpenLink) -> None:
+    def __init__(self, config: Config, launcher: Launcher, open_link: OpenLink) -> None:
         self._launcher = launcher
         self._open_link = open_link
         self._proxies: list[RunnerProxy] = []
-        self._device = str(device) if config.runners.placement == "process" else "cpu"  # Ray reserves no GPU
+        device = config.device if config.runners.placement == "process" else "cpu"  # Ray reserves no GPU
         self._max_lag = config.algorithm.max_policy_lag
         # The env is sent separately, and a user's algorithm settings may not be importable there.
         algorithm = config.algorithm if config.algorithm.is_built_in else PPO()
         evaluation = replace(config.evaluation, env=None, env_config={})
-        self._config = replace(config, env=name_of(config.env), algorithm=algorithm, evaluation=evaluation)
+        self._config = replace(
+            config, env=name_of(config.env), algorithm=algorithm, evaluation=evaluation, device=device
+        )
         self._env_factory = pack(launcher.factory)
 
     async def run_training_runner(self, identities: EnvIdentities, channels: RunnerChannels) -> None:
         """Start one runner, and serve it until this is cancelled, or the runner fails."""
-        start = Start(self._config, self._env_factory, identities, self._device, str(self._launcher.logs))
+        start = Start(self._config, self._env_factory, identities, str(self._launcher.logs))
         try:
             message = cloudpickle.dumps(start)
         except Exception as error:

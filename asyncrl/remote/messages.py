@@ -31,7 +31,6 @@ class Start(Struct):
     env_factory: bytes
     """See `pickling.pack`."""
     identities: EnvIdentities
-    device: str
     logs: str
 
 

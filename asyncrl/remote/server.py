@@ -17,9 +17,8 @@ from msgspec.structs import replace
 from asyncrl.actors.channel import Channel, Gate, Latest, Stopwatch
 from asyncrl.actors.memory_trim import trim_heap_regularly
 from asyncrl.actors.supervisor import unwrapped_errors
-from asyncrl.actors.thread import run_in_thread
 from asyncrl.callbacks import Hooks
-from asyncrl.compute.devices import choose_device, single_threaded
+from asyncrl.compute.devices import single_threaded
 from asyncrl.envs.calls import EnvCall
 from asyncrl.envs.hosts.launcher import Launcher
 from asyncrl.envs.hosts.pickling import unpack
@@ -93,8 +92,7 @@ class RunnerServer:
                 group.start_soon(self._send_rollouts)
                 group.start_soon(self._report_regularly)
                 group.start_soon(trim_heap_regularly)
-                device = await run_in_thread(choose_device, start.device)
-                await run_training_runner(start.config, launcher, device, start.identities, self._channels)
+                await run_training_runner(start.config, launcher, start.identities, self._channels)
 
     async def _receive_instructions(self, group: TaskGroup) -> None:
         channels = self._channels

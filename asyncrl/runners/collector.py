@@ -1,16 +1,19 @@
 """Choosing the actions of a runner's slots, and recording what comes of them."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Protocol, TypeVar, TypeVarTuple
+from weakref import WeakSet
 
 import numpy as np
 import torch
 from msgspec import Struct
 
 from asyncrl.actors.thread import WorkerThread
-from asyncrl.compute.devices import claim_thread
+from asyncrl.compute.cuda_graphs import Capturer
+from asyncrl.compute.devices import choose_device, claim_thread
+from asyncrl.compute.executor import Executor
 from asyncrl.compute.tensors import cache_attributes
+from asyncrl.config import Config
 from asyncrl.envs.results import Results
 from asyncrl.envs.shared_memory import STARTED
 from asyncrl.envs.spaces import EnvSpec
@@ -80,13 +83,31 @@ class Collector(Protocol):
         """Remove the oldest `steps` env steps. The iterator must be exhausted."""
 
 
-@dataclass
 class InferenceThread:
     """The thread and the device that one runner's large networks share."""
 
-    device: torch.device
-    worker: WorkerThread
-    is_claimed: bool = False
+    def __init__(self, config: Config, worker: WorkerThread) -> None:
+        self.worker, self._config = worker, config
+        self._device: torch.device | None = None
+        self._executors: WeakSet[Executor] = WeakSet()
+
+    def adopt(self, batched: BatchedPolicy) -> None:
+        """Call it in `worker`. Envs wait for actions, so on a GPU these go before the learner's work."""
+        if self._device is None:
+            self._device = choose_device(self._config.device)
+            claim_thread(self._device, is_urgent=True)
+        may_capture = self._config.algorithm.compile is not False and batched.policy.is_built_in
+        captures = may_capture and self._device.type == "cuda"
+        # If a capture fails, acting only goes on eagerly.
+        self._executors.add(
+            executor := Executor(Capturer(self._device, lambda _: None) if captures else None)
+        )
+        batched.move_to(self._device, executor)
+
+    def close(self) -> None:
+        """Free the graphs' memory."""
+        for executor in self._executors:
+            executor.close()
 
 
 class PolicyCollector:
@@ -171,11 +192,6 @@ class PolicyCollector:
         if self._thread is None:
             return function(*args)
         if not self._is_on_device:
-            await self._thread.worker.run(self._move_to_device, self._thread)
+            await self._thread.worker.run(self._thread.adopt, self._batched)
+            self._is_on_device = True
         return await self._thread.worker.run(function, *args)
-
-    def _move_to_device(self, thread: InferenceThread) -> None:
-        if not thread.is_claimed:
-            claim_thread(thread.device, 1)
-        self._batched.move_to(thread.device)
-        self._is_on_device = thread.is_claimed = True

@@ -1,14 +1,13 @@
 """The runner, which joins a pool of envs and a collector, and its loop in training."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractContextManager, asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager, closing
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, Protocol
 
 import anyio
 import numpy as np
-import torch
 
 from asyncrl.actors.channel import Channel, Gate, Latest, Stopwatch
 from asyncrl.actors.thread import WorkerThread
@@ -254,7 +253,6 @@ async def open_pool_runner(
     identities: EnvIdentities,
     pool: EnvPool,
     policies: PolicyWeights,
-    device: torch.device,
     hooks: Hooks,
 ) -> AsyncIterator[Runner]:
     """Raises `ConfigError` if the policies were made for other spaces than the pool's."""
@@ -276,8 +274,7 @@ async def open_pool_runner(
         recorder = new_recorder(weights.spec, slots)
         return PolicyCollector(key, weights, version, recorder, thread, random if explores else None)
 
-    with WorkerThread("inference") as worker:
-        thread = InferenceThread(device, worker)
+    with WorkerThread("inference") as worker, closing(InferenceThread(config, worker)) as thread:
         collector: Collector
         if mapper is None:
             weights = _single_agent_weights(policies, pool)
@@ -355,14 +352,14 @@ class RunnerChannels:
 
 
 async def run_training_runner(
-    config: Config, launcher: Launcher, device: torch.device, envs: EnvIdentities, channels: RunnerChannels
+    config: Config, launcher: Launcher, envs: EnvIdentities, channels: RunnerChannels
 ) -> None:
     """Open a training runner and its envs, and run it until it is cancelled or fails."""
     async with open_pool(config, envs, launcher, channels.emit) as pool:
         pool.allow_interruptions()
         with channels.join(pool):
             policies = await channels.policies.get()
-            async with open_pool_runner(config, envs, pool, policies, device, channels.hooks) as runner:
+            async with open_pool_runner(config, envs, pool, policies, channels.hooks) as runner:
                 runner.listener = channels.listener
                 try:
                     await _training_loop(runner, channels)

@@ -68,15 +68,12 @@ class Lifecycle:
                 async with launchers.running(folder.logs):
                     # This imports torch, so it is done off the loop, while the fork server starts.
                     await run_in_thread(importlib.import_module, "asyncrl.runs.training")
-                    from asyncrl.compute.devices import choose_device
+                    from asyncrl.compute.devices import check_device
                     from asyncrl.runs.run import Run
                     from asyncrl.runs.training import train
 
-                    notes: list[Event] = []
-                    device = await run_in_thread(choose_device, self._config.device, notes.append)
-                    for note in notes:
-                        self.bus.emit(note)
-                    self._run = Run(self._config, device, launchers, folder, history, self.bus)
+                    await run_in_thread(check_device, self._config.device)
+                    self._run = Run(self._config, launchers, folder, history, self.bus)
                     await train(self._run, self._on_ready)
         except Exception as error:
             reason = "error"

@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import Any
 
 import anyio
-import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -168,7 +167,7 @@ def measure_run(config: Config, spec: EnvSpec, traits: EnvTraits, *, atari: bool
     _check_batches_fit(config, size)
 
     async def build() -> Learner:
-        async with open_learner(config, state, torch.device("cpu"), lambda _: None) as learner:
+        async with open_learner(replace(config, device="cpu"), state, lambda _: None) as learner:
             return learner
 
     learner = anyio.run(build)

@@ -25,7 +25,7 @@ _SHORTEST_GAP_S = 1.0
 
 class ProgressReporter:
     def __init__(self, run: Run, learner: Learner) -> None:
-        self.meter = UsageMeter(run.device)
+        self.meter = UsageMeter(learner.device)
         self._run = run
         self._learner = learner
         self._earlier = self._previous = run.counters.seconds, run.counters.env_steps(0)
@@ -39,7 +39,7 @@ class ProgressReporter:
         return RunStart(
             env=name_of(config.env),
             algorithm=name_of(config.algorithm.name).rpartition(":")[2],
-            device=str(self._run.device),
+            device=str(self._learner.device),
             parameters=self._learner.parameter_count,
             encoders=self._learner.encoders(),
             env_steps=self._run.counters.earlier_steps,

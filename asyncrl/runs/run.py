@@ -3,7 +3,6 @@
 from functools import partial
 
 import anyio
-import torch
 from msgspec.structs import replace
 
 from asyncrl.actors.channel import Stopwatch
@@ -31,14 +30,12 @@ class Run:
     def __init__(
         self,
         config: Config,
-        device: torch.device,
         launchers: Launchers,
         folder: RunFolder,
         history: History,
         bus: EventBus,
     ) -> None:
         self._config = config = replace(config, stop=config.stop.resolved())
-        self.device = device
         self.launchers = launchers
         self.folder = folder
         self.history = history
@@ -54,9 +51,9 @@ class Run:
         self.counters = RunCounters(config, stored)
         self.stats = EpisodeStats(stored.counts if stored else Counts())
         seed = self.counters.seed
-        self.runner_group = RunnerGroup(config, launchers, device, seed, self.stats, self.hooks, self.emit)
+        self.runner_group = RunnerGroup(config, launchers, seed, self.stats, self.hooks, self.emit)
         self.runner_group.curriculum.restore(stored.env_values if stored else {})
-        self.evaluator = Evaluator(config, launchers.evaluation, device, seed, self.hooks, self.emit)
+        self.evaluator = Evaluator(config, launchers.evaluation, seed, self.hooks, self.emit)
 
     @property
     def env_steps(self) -> int:

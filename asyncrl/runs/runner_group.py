@@ -11,7 +11,6 @@ from typing import Any
 import anyio
 import msgspec
 import numpy as np
-import torch
 
 from asyncrl.actors.channel import Channel, Gate, Latest, Stopwatch
 from asyncrl.actors.supervisor import supervise
@@ -52,7 +51,6 @@ class RunnerGroup:
         self,
         config: Config,
         launchers: Launchers,
-        device: torch.device,
         seed: int,
         stats: EpisodeStats,
         hooks: Hooks,
@@ -70,7 +68,6 @@ class RunnerGroup:
         """One for each healthy runner."""
         self._config = config
         self._launchers = launchers
-        self._device = device
         self._seed = seed
         self._emit = emit
         self._order = stats.order
@@ -107,11 +104,11 @@ class RunnerGroup:
         config, launcher = self._config, self._launchers.training
         if isinstance(config.algorithm, ReplaySettings) and config.algorithm.plays_back:
             await self._play_back(config.algorithm)
-        run_runner: RunRunner = partial(run_training_runner, config, launcher, self._device)
+        run_runner: RunRunner = partial(run_training_runner, config, launcher)
         on_ray = config.runners.placement == "ray"
         if config.runners.placement != "task":
             open_link: OpenLink = cluster.open_actor if on_ray else open_process
-            run_runner = Dispatcher(config, launcher, self._device, open_link).run_training_runner
+            run_runner = Dispatcher(config, launcher, open_link).run_training_runner
         async with cluster.connected() if on_ray else nullcontext(), anyio.create_task_group() as group:
             for identities in self._channels:
                 group.start_soon(self._supervise, identities, run_runner)

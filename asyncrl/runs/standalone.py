@@ -8,7 +8,7 @@ import anyio
 from asyncrl.actors.supervisor import unwrapped_errors
 from asyncrl.actors.thread import run_in_thread
 from asyncrl.callbacks import Hooks
-from asyncrl.compute.devices import choose_device, single_threaded
+from asyncrl.compute.devices import check_device, single_threaded
 from asyncrl.config import Config
 from asyncrl.envs.hosts.launcher import Launcher
 from asyncrl.envs.identities import EnvIdentities
@@ -26,14 +26,14 @@ from asyncrl.runs.initial_policies import evaluation_opponents, initial_policies
 async def open_sampler(
     config: Config, launcher: Launcher, policies: PolicyWeights | None
 ) -> AsyncIterator[Sampler]:
-    device = await run_in_thread(choose_device, config.device)
+    await run_in_thread(check_device, config.device)
     hooks = Hooks(config.callbacks)
     by_runner = EnvIdentities.split(config.runners.num_envs, config.runners.num_env_runners, config.seed)
     identities = EnvIdentities.join(by_runner)
     with single_threaded():
         async with open_pool(config, identities, launcher, lambda _: None) as pool:
             policies = policies or initial_policies(config, pool.spec)
-            async with open_pool_runner(config, identities, pool, policies, device, hooks) as runner:
+            async with open_pool_runner(config, identities, pool, policies, hooks) as runner:
                 yield Sampler(runner)
 
 
@@ -46,8 +46,8 @@ async def evaluate_once(
     observers: EvaluationObservers | None = None,
 ) -> EvaluationResult:
     hooks = Hooks(config.callbacks)
-    device = await run_in_thread(choose_device, config.device)
-    evaluator = Evaluator(config, launcher, device, config.seed, hooks, emit)
+    await run_in_thread(check_device, config.device)
+    evaluator = Evaluator(config, launcher, config.seed, hooks, emit)
     evaluator.observers = observers or EvaluationObservers()
     evaluator.opponents = await run_in_thread(evaluation_opponents, config)
     with single_threaded(), unwrapped_errors():

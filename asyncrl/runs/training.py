@@ -46,7 +46,7 @@ async def train(run: Run, on_ready: Callable[["Training"], None]) -> None:
                 async with anyio.create_task_group() as learning:
                     learning.start_soon(run.runner_group.run)
                     plan = await run.plan()
-                    async with open_learner(plan.config, plan.state, run.device, emit_from_thread) as learner:
+                    async with open_learner(plan.config, plan.state, emit_from_thread) as learner:
                         training = Training(run, plan, learner)
                         await training.start(learning, background)
                         on_ready(training)

@@ -7,6 +7,7 @@ from gymnasium import spaces
 from msgspec.structs import replace
 
 import asyncrl
+from asyncrl.compute.tensors import copy_out
 from asyncrl.envs.spaces import describe
 from asyncrl.learner import PolicyLearner
 from asyncrl.policies.weights import PolicySpec
@@ -60,4 +61,4 @@ def train(learner, steps, env_steps=0):
 
 
 def weights_of(learner):
-    return learner.policy.snapshot().state | learner.state()
+    return learner.policy.snapshot().state | copy_out(learner.state())

@@ -36,10 +36,8 @@ def test_only_termination_stops_bootstrapping(end):
 
 def test_each_step_is_trained_on_once_an_epoch_whatever_the_minibatch_size():
     ppo = learner_for("ppo", epochs=3, minibatch_size=4).algorithm
-    seen, step = [], ppo.gradient_step
-    ppo.gradient_step = lambda minibatch: (
-        seen.extend(minibatch["observation"][:, 0].tolist()) or step(minibatch)
-    )
+    seen, step = [], ppo.step
+    ppo.step = lambda minibatch: seen.extend(minibatch["observation"][:, 0].tolist()) or step(minibatch)
     ppo.update(batch_of(make_chunks([4, 6], [None, None], np.arange(12, dtype="f")[:, None])), 0)
     assert sorted(seen) == sorted([0, 1, 2, 3, 5, 6, 7, 8, 9, 10] * 3)
 

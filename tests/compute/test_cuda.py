@@ -70,7 +70,7 @@ class Counting(asyncrl.ReplayAlgorithm):
         return {"grad_norm": self.optimizer.minimize(self.policy.network(minibatch).sum())}
 
 
-@pytest.mark.parametrize(("compiles", "calls"), [("auto", 10), (True, 4)])
+@pytest.mark.parametrize(("compiles", "calls"), [("auto", 10), (True, 5)])
 def test_a_users_step_is_captured_only_on_request(compiles, calls, cuda):
     learner = learner_for(Counting, device=cuda.device, compile=compiles, **REPLAY)
     train(learner, 40)
@@ -119,8 +119,8 @@ def test_training_on_a_gpu_frees_its_graphs_and_resumes_on_the_cpu(name, env, gr
     algorithm |= {} if name == "ppo" else {"buffer_steps": 100}
     gc.disable()
     try:
-        asyncrl.run(config(env, algorithm, 32, device="auto"))
-        assert [graph() for graph in graphs] == [None]
+        asyncrl.run(config(env, algorithm, 32, device="cuda"))
+        assert {graph() for graph in graphs} == {None}
     finally:
         gc.enable()
     assert (logged("run_start")[0]["device"], logged("warning")) == ("cuda:0", [])
@@ -150,7 +150,7 @@ def test_a_card_that_torch_has_no_kernels_for_is_passed_over(monkeypatch):
         return ones(*shape, **options)
 
     monkeypatch.setattr(torch, "ones", without_kernels)
-    asyncrl.run(small(toys.Constant, device="auto"))
+    asyncrl.run(small(toys.Pixels, device="auto", algorithm={"batch_steps": 4}, stop={"env_steps": 4}))
     assert logged("run_start")[0]["device"] == "cpu"
     assert "(CUDA error: no kernel image is available), so the CPU" in logged("note")[0]["message"]
     with pytest.raises(asyncrl.ConfigError, match="no kernel image"):

@@ -3,6 +3,7 @@ from functools import partial
 import pytest
 import torch
 
+from asyncrl.compute import layers
 from asyncrl.compute.layers import dense
 
 REFERENCE = {
@@ -12,6 +13,11 @@ REFERENCE = {
     "elu": torch.nn.ELU(),
     "silu": torch.nn.SiLU(),
 }
+
+
+@pytest.fixture(autouse=True)
+def onednn_on_any_processor(monkeypatch):
+    monkeypatch.setattr(layers, "_HAS_ONEDNN", hasattr(torch.ops.mkldnn, "_linear_pointwise"))
 
 
 @pytest.mark.parametrize("activation", REFERENCE)

@@ -1,6 +1,7 @@
 """The replay buffer, and what its samples hold."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any, BinaryIO
 
@@ -103,9 +104,15 @@ class EpisodesBuffer:
         self, size: int, *, n_step: int = 1, gamma: float = 0.99, importance_exponent: float = 1.0
     ) -> Transitions:
         """Sample steps independently, and look up to `n_step` steps ahead from each within its episode."""
+        return self.pick(size, n_step, gamma, importance_exponent)()
+
+    def pick(
+        self, size: int, n_step: int, gamma: float, importance_exponent: float
+    ) -> Callable[[], Transitions]:
+        """`sample`, with the copying left to the result. Any thread may call that, until steps are added."""
         _check_counts(n_step=n_step)
         _check_fractions(gamma=gamma)
-        return _gather_transitions(*self._sample_indices(size, importance_exponent), n_step, gamma)
+        return partial(_gather_transitions, *self._sample_indices(size, importance_exponent), n_step, gamma)
 
     def sample_sequences(self, size: int, length: int, *, importance_exponent: float = 1.0) -> Sequences:
         """Pick steps as `sample` does, and return `length` consecutive steps from each, padded if need be."""

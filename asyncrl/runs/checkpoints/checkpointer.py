@@ -53,7 +53,7 @@ class Checkpointer:
         async with self._saving:
             if self._final is not None:
                 return self._final
-            stored = self._capture()
+            stored = await self._capture()
             keep = self._plan.config.checkpoint.keep
             path = await self._write(partial(self._checkpoints.save, stored, keep))
             if with_replay and self._uses_replay:
@@ -103,10 +103,10 @@ class Checkpointer:
         """A launch that trains nothing leaves the replay file alone."""
         return self._plan.trains and bool(self._learner.buffers)
 
-    def _capture(self) -> StoredRun:
-        """It only gathers snapshots that exist, so it is quick."""
+    async def _capture(self) -> StoredRun:
         run, plan = self._run, self._plan
-        return store(
+        gathered = partial(
+            store,
             plan.config,
             plan.spec,
             self._learner.state,
@@ -117,6 +117,7 @@ class Checkpointer:
             settings=plan.record if plan.trains else run.history.settings,
             env_values=run.runner_group.curriculum.plain_values(),
         )
+        return await run_in_thread(gathered)
 
     async def _write(self, save: Callable[[], Path]) -> Path:
         """On a full disk, try again for as long as the recording can be cut back."""

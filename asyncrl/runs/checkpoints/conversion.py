@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from asyncrl.compute.tensors import copy_out, to_tensors
 from asyncrl.config import Config, Connectors, Model
 from asyncrl.config.serialization import is_description, name_of, plain, recorded, short_name
 from asyncrl.envs.spaces import EnvSpec
@@ -52,18 +53,21 @@ def policies_from(
 
 
 def learner_state_from(stored: StoredRun, config: Config) -> LearnerState:
-    algorithms = {name: _unpacked(p.algorithm) for name, p in stored.policies.items() if p.algorithm}
+    algorithms = {
+        name: to_tensors(_unpacked(p.algorithm)) for name, p in stored.policies.items() if p.algorithm
+    }
     return LearnerState(policies_from(stored, config), algorithms, stored.env_steps, stored.updates)
 
 
 def store(config: Config, spec: EnvSpec, state: LearnerState, **fields: Any) -> StoredRun:
+    """Blocks while it copies the algorithms' state."""
     policies = state.policies
     stored = {
         str(key): StoredPolicy(
             spec=w.spec,
             policy_spec=store_policy_spec(w.policy_spec),
             state=_packed(w.state),
-            algorithm=_packed(state.algorithms.get(str(key), {})),
+            algorithm=_packed(copy_out(state.algorithms.get(str(key), {}))),
         )
         for key, w in policies.weights.items()
     }
