@@ -25,7 +25,8 @@ _TRACE_AFTER_S = 0.25
 _LEAST_EAGER_S = 5.0
 _LEAST_SHARE = 0.35
 """Of the run's time, that its eager steps take."""
-_LEAST_TIME_LEFT_S = 60.0
+_LEAST_TIME_LEFT_S, _AMPLE_TIME_LEFT_S = 60.0, 180.0
+"""Compiling takes 20 to 50 s of a core, which it may take from the run only if that is sure to gain."""
 _COMPILER_BYTES = 2 << 30
 _POLL_S = 0.25
 
@@ -37,8 +38,8 @@ class Compiler:
         """If it `waits`, the first compiled step is the same one however long compiling takes."""
         self._emit, self._is_forced, self._waits = emit, is_forced, waits
         self._has_succeeded = self._has_failed = False
-        self.seconds_left = math.inf
-        """Until the run stops, at its speed so far."""
+        self.seconds_left = 0.0, math.inf
+        """Until the run stops, at its speed so far: at least, and at most."""
         self._eager_s, self._began = 0.0, math.inf
         self._process: CompilerProcess | None = None
 
@@ -66,7 +67,8 @@ class Compiler:
             if self._has_failed:
                 raise RuntimeError("another step could not be compiled")
             if self._process is None and (self._is_forced or self._would_gain()):
-                self._process = CompilerProcess(cache, key, job)
+                is_sure = self._is_forced or self.seconds_left[0] >= _AMPLE_TIME_LEFT_S
+                self._process = CompilerProcess(cache, key, job, gives_way=not is_sure)
             yield from self._pause()
             if self._process is not None and self._process.has_ended:
                 process, self._process = self._process, None
@@ -103,7 +105,9 @@ class Compiler:
             _LEAST_EAGER_S, _LEAST_SHARE * (time.monotonic() - self._began)
         )
         return (
-            is_learner_bound and self.seconds_left >= _LEAST_TIME_LEFT_S and free_bytes() >= _COMPILER_BYTES
+            is_learner_bound
+            and self.seconds_left[1] >= _LEAST_TIME_LEFT_S
+            and free_bytes() >= _COMPILER_BYTES
         )
 
 

@@ -19,8 +19,8 @@ _MOST_CHARACTERS = 300
 
 
 class CompilerProcess:
-    def __init__(self, cache: StepCache, key: str, job: object) -> None:
-        """`job` has the keyword arguments of `inductor.build`."""
+    def __init__(self, cache: StepCache, key: str, job: object, *, gives_way: bool) -> None:
+        """`job` has the keyword arguments of `inductor.build`. If it `gives_way`, it gets mostly idle time."""
         with tempfile.TemporaryFile(dir=cache.folder) as file:  # a pipe would block until the child reads
             pickle.dump(job, file)
             file.seek(0)
@@ -35,6 +35,8 @@ class CompilerProcess:
                 env={name: value for name, value in os.environ.items() if "INDUCTOR" not in name},
                 process_group=0,
             )
+        if gives_way:
+            os.setpriority(os.PRIO_PGRP, self._process.pid, os.nice(0) + _NICENESS)
 
     @property
     def has_ended(self) -> bool:
@@ -51,7 +53,6 @@ class CompilerProcess:
 
 def main(folder: str, key: str, job_file: str) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    os.nice(_NICENESS)
     gc.disable()  # which would take a sixth of the time
     report = os.dup(1)
     os.dup2(2, 1)

@@ -176,10 +176,11 @@ class Training:
             self._evaluations.start_if_due(background, self.learner.state)
         self.stop("env_steps")
 
-    def _seconds_left(self, batches: int) -> float:
-        """At most, at the speed of the batches so far."""
-        seconds, limit = self._clock.seconds, self._plan.config.stop.seconds or math.inf
-        return min(limit, seconds * (self._plan.batches or math.inf) / batches) - seconds
+    def _seconds_left(self, batches: int) -> tuple[float, float]:
+        """At least and at most, at the speed of the batches so far."""
+        seconds, stop = self._clock.seconds, self._plan.config.stop
+        most = min(stop.seconds or math.inf, seconds * (self._plan.batches or math.inf) / batches) - seconds
+        return most if stop.episode_return is stop.eval_return is None else 0.0, most
 
     async def _handle_command(self, command: Command) -> None:
         match command:
