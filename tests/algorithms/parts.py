@@ -18,7 +18,15 @@ CHOICE, THROTTLE = spaces.Discrete(2), spaces.Box(-1, 1, (1,), np.float32)
 
 
 def learner_for(
-    name, actions=CHOICE, *, observations=NUMBER, device="cpu", model=None, stop=None, **settings
+    name,
+    actions=CHOICE,
+    *,
+    observations=NUMBER,
+    device="cpu",
+    model=None,
+    stop=None,
+    compiler=None,
+    **settings,
 ):
     """Its networks are linear unless `model` says otherwise, and it takes observations as they are."""
     config = asyncrl.Config(
@@ -34,7 +42,7 @@ def learner_for(
         if event.type == "warning":
             pytest.fail(event.message)
 
-    return PolicyLearner(asyncrl.Setup(config, policy, torch.device(device), 0, 0, emit))
+    return PolicyLearner(asyncrl.Setup(config, policy, torch.device(device), 0, 0, emit, compiler))
 
 
 @torch.no_grad()

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, strategies as st
 
 import asyncrl
 from asyncrl import End
-from asyncrl.algorithms.batch import Batch
+from asyncrl.algorithms.batch import Batch, split
 from asyncrl.policies.builtin_connectors import ToLearner
 from tests import toys
 from tests.algorithms.parts import learner_for
@@ -70,3 +71,11 @@ def test_a_constant_envs_value(terminates, value):
 
 def test_its_settings_may_have_their_name_in_any_case():
     assert asyncrl.PPO(name="PPO").algorithm_class().Settings is asyncrl.PPO
+
+
+@given(st.integers(1, 300), st.integers(1, 40))
+def test_minibatches_are_full_but_for_the_last_two_which_are_not_tiny(rows, size):
+    parts = [part["row"].tolist() for part in split({"row": torch.arange(rows)}, size)]
+    assert [row for part in parts for row in part] == list(range(rows))
+    assert (len(parts), {len(part) for part in parts[:-2]} - {size}) == (-(-rows // size), set())
+    assert all(min(rows, size) // 2 <= len(part) <= size for part in parts)

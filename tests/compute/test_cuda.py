@@ -3,14 +3,23 @@
 import gc
 import random
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from threading import current_thread
 
 import gymnasium
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import asyncrl
+from asyncrl.algorithms import replay
+from asyncrl.compute.cuda_graphs import Capturer
 from asyncrl.compute.devices import choose_device
+from asyncrl.envs.hosts.launcher import Launchers
+from asyncrl.policies.batched import BatchedPolicy
+from asyncrl.remote.dispatcher import Dispatcher
+from asyncrl.runners.collector import InferenceThread
 from tests import toys
 from tests.algorithms.parts import CHOICE, THROTTLE, learner_for, train, weights_of
 from tests.algorithms.test_replay import Aim, config
@@ -125,6 +134,100 @@ def test_training_on_a_gpu_frees_its_graphs_and_resumes_on_the_cpu(name, env, gr
         gc.enable()
     assert (logged("run_start")[0]["device"], logged("warning")) == ("cuda:0", [])
     assert asyncrl.run(config(env, algorithm, 48)).env_steps == 48
+
+
+def test_a_graph_that_differs_from_the_eager_step_is_dropped(cuda):
+    class Drifting(asyncrl.ReplayAlgorithm):
+        calls = 0
+
+        def loss(self, minibatch):
+            self.calls += 1
+            return self.policy.network(minibatch).square().sum() * self.calls, {}
+
+    learner = learner_for(Drifting, device=cuda.device, compile=True, **REPLAY)
+    with pytest.raises(pytest.fail.Exception, match="differed from the eager one"):
+        train(learner, 40)
+
+
+def test_batches_of_changing_sizes_share_one_graph(cuda, graphs):
+    learner = learner_for("ppo", device=cuda.device, epochs=3, minibatch_size=8)
+    calls, step = [], learner.algorithm.step
+    learner.algorithm.step = lambda minibatch: calls.append(len(minibatch["action"])) or step(minibatch)
+    for steps in (89, 91, 93, 94):
+        train(learner, steps)
+    assert (len(graphs), calls.count(8), len(calls)) == (1, 5, 5 + 4 * 3 * 2)
+
+
+def test_an_algorithms_state_stays_on_the_device(cuda):
+    learner = learner_for("sac", THROTTLE, device=cuda.device, **REPLAY)
+    state = learner.state()
+    train(learner, 8)
+    name = "critic_optimizer.momentum.0"
+    assert (state[name].is_cuda, bool(state[name].any()), bool(learner.state()[name].any())) == (
+        True,
+        False,
+        True,
+    )
+
+
+def test_large_samples_are_gathered_in_threads_with_the_same_result(cuda, monkeypatch):
+    monkeypatch.setattr(replay, "_SAMPLE_BYTES", 1)
+    results, threads = [], []
+    for device in ("cpu", cuda.device):
+        learner = learner_for("dqn", device=device, **REPLAY)
+        gather = learner.algorithm._gather
+        learner.algorithm._gather = lambda pick, gather=gather: (
+            threads.append(current_thread()) or gather(pick)
+        )
+        train(learner, 40)
+        results.append(weights_of(learner))
+    torch.testing.assert_close(*results, **cuda.tolerance)
+    assert [thread is current_thread() for thread in threads] == [True] * 10 + [False] * 10
+
+
+def test_acting_replays_a_graph_for_a_range_of_sizes_ahead_of_the_learner(cuda, graphs):
+    image = gymnasium.spaces.Box(0, 255, (6, 6, 1), np.uint8)
+    weights = learner_for("ppo", observations=image, model={"memory": "lstm"}).policy.snapshot()
+    on_cpu, on_gpu = (BatchedPolicy(asyncrl.Policy.restore(weights), 40) for _ in range(2))
+    random = np.random.default_rng(0)
+
+    def act():
+        InferenceThread(small("unused", device="cuda"), None).adopt(on_gpu)
+        for rows in (3, 9, 1, 32, 7, 20, 40, 5):
+            slots, masks = np.arange(rows), np.ones((rows, 2), bool)
+            images = {"observation": random.integers(256, size=(rows, 6, 6, 1), dtype=np.uint8)}
+            outputs = [
+                each.act(slots, images | each.connect(slots, images, np.zeros(rows)), masks, None).outputs
+                for each in (on_cpu, on_gpu)
+            ]
+            np.testing.assert_allclose(*outputs, atol=1e-4)
+        return torch.cuda.current_stream().priority
+
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(act).result() < Capturer(cuda.device, print).stream.priority
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "device"),
+    [
+        (toys.Constant, {}, "cpu"),
+        (toys.Constant, {"algorithm": {"name": "dqn"}}, "cpu"),
+        (toys.Constant, {"algorithm": {"name": "dqn"}, "model": {"hidden": [400, 400]}}, "cuda:0"),
+        (toys.Constant, {"algorithm": {"name": Counting}}, "cuda:0"),
+        (toys.Halves, {"algorithm": {"name": "dqn", "buffer_steps": 9}}, "cuda:0"),
+    ],
+)
+def test_auto_leaves_small_networks_to_the_cpu(env, settings, device):
+    algorithm = {"batch_steps": 4} | settings.get("algorithm", {})
+    asyncrl.run(config(env, algorithm, 4, device="auto", model=settings.get("model", {})))
+    assert logged("run_start")[0]["device"] == device
+
+
+@pytest.mark.parametrize(("placement", "device"), [("process", "cuda"), ("ray", "cpu")])
+def test_only_runners_on_the_learners_machine_may_use_its_gpu(placement, device):
+    settings = small("CartPole-v1", device="cuda", runners={"placement": placement})
+    assert Dispatcher(settings, Launchers(settings).training, None)._config.device == device
 
 
 @pytest.mark.anyio

@@ -1,0 +1,53 @@
+import os
+import threading
+
+import pytest
+
+from asyncrl.compute import step_cache
+from asyncrl.compute.step_cache import StepCache
+
+
+def add(cache, key, content=b"code"):
+    with cache.writing() as work:
+        (work / "new.so").write_bytes(content)
+        cache.add(key, work / "new.so")
+    return cache.find(key)
+
+
+def test_it_is_the_users_alone():
+    cache = StepCache()
+    assert cache.folder.stat().st_mode & 0o077 == 0
+    cache.folder.chmod(0o777)
+    with pytest.raises(PermissionError, match="other users"):
+        StepCache()
+
+
+def test_a_damaged_library_is_never_found():
+    cache = StepCache()
+    library = add(cache, "a")
+    assert (library.read_bytes(), cache.find("b")) == (b"code", None)
+    library.write_bytes(b"co")
+    assert (cache.find("a"), library.exists()) == (None, False)
+
+
+def test_those_used_least_recently_make_room(monkeypatch):
+    monkeypatch.setattr(step_cache, "_MOST_BYTES", 12)
+    cache = StepCache()
+    for age, key in enumerate("abc"):
+        os.utime(add(cache, key), (age, age))
+    cache.find("a")
+    add(cache, "d")
+    assert [key for key in "abcd" if cache.find(key)] == ["a", "c", "d"]
+
+
+def test_writers_take_turns_and_clear_up_after_one_that_was_killed():
+    cache = StepCache()
+    (cache.folder / "work").mkdir()
+    (cache.folder / "work" / "left.o").touch()
+    second = threading.Thread(target=add, args=(StepCache(), "a"))
+    with cache.writing() as work:
+        second.start()
+        second.join(0.1)
+        assert (list(work.iterdir()), cache.find("a")) == ([], None)
+    second.join()
+    assert cache.find("a") and not work.exists()
