@@ -18,6 +18,8 @@ _OPTIONS = {
     "compile_threads": 1,
     "cpp.vec_isa_ok": True,  # or it would compile a probe for each instruction set
     "aot_inductor.precompile_headers": False,
+    "pattern_matcher": False,  # its rewrites of oneDNN's operators fail inside a loop
+    "allow_buffer_reuse": torch.__version__ >= "2.13",  # as does this, in 2.11
 }
 _EXAMPLE_STEPS = 7
 

@@ -1,11 +1,13 @@
 """How soon things happen: restarts, the host loop's turns, cancelling, and learning under faults."""
 
 import asyncio
+import os
 import tempfile
 import time
 from itertools import pairwise
 from pathlib import Path
 from statistics import median, quantiles
+from unittest import mock
 
 import gymnasium
 import uvloop
@@ -14,6 +16,10 @@ from contenders import asyncrl_evaluated, measure
 import asyncrl
 
 DEADLINE_S = 1.0
+TRAINED = {
+    "an MLP, as it is traced, compiled and loaded": {"env": "CartPole-v1", "algorithm": {"compile": True}},
+    "a CNN": {"env": "ALE/Pong-v5"},
+}
 
 
 class Stamped(gymnasium.Wrapper):
@@ -50,10 +56,10 @@ async def recovery_s(kind, folder):
     return [later[0] - earlier[-1] for earlier, later in pairwise(lives)]
 
 
-async def loop_lag_s(env, folder):
+async def loop_lag_s(settings, folder):
     """How late a 5 ms timer fires while training, and how long cancelling then takes."""
     lags = []
-    config = asyncrl.Config(env=env, run_dir=folder, runners={"num_envs": 64})
+    config = asyncrl.Config(run_dir=folder, runners={"num_envs": 64}, stop={"seconds": 600}, **settings)
 
     async def host_app():
         async with asyncrl.open_trainer(config):
@@ -63,7 +69,7 @@ async def loop_lag_s(env, folder):
                 lags.append(time.monotonic() - before - 0.005)
 
     task = asyncio.create_task(host_app())
-    await asyncio.sleep(20)
+    await asyncio.sleep(60 if config.algorithm.compile is True else 20)
     task.cancel()
     cancelled = time.monotonic()
     await asyncio.wait([task])
@@ -80,9 +86,10 @@ def main():
         gaps = in_folder(recovery_s, kind)
         print(f"{kind}: stepping again after {median(gaps):.3f} s; target {target}")
         print(f"  the worst of {len(gaps)} took {max(gaps):.3f} s")
-    for env in ("CartPole-v1", "ALE/Pong-v5"):
-        p99, worst, cancel_s = in_folder(loop_lag_s, env)
-        print(f"{env}: loop lag p99 {p99 * 1e3:.1f} ms; target 20")
+    for name, settings in TRAINED.items():
+        with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, XDG_CACHE_HOME=cache):
+            p99, worst, cancel_s = in_folder(loop_lag_s, settings)
+        print(f"{name}: loop lag p99 {p99 * 1e3:.1f} ms; target 20")
         print(f"  the worst was {worst * 1e3:.0f} ms, and cancelling took {cancel_s:.2f} s")
     for score, target in ((180, "8 s"), (450, "300,000 steps")):
         runs = []

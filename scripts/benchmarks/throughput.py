@@ -7,7 +7,7 @@ import argparse
 from functools import partial
 from statistics import median
 
-from contenders import asyncrl_speed, measure, sb3_speed
+from contenders import asyncrl_speed, measure, peer_speed
 from workloads import WORKLOADS
 
 from asyncrl.machine import usable_cores
@@ -16,9 +16,11 @@ from asyncrl.machine import usable_cores
 def yardstick(name, options):
     """A label, and a function that measures it."""
     against = WORKLOADS[name].against
-    if against == "sb3":  # whichever thread count suits it, each time
-        threads = {1, usable_cores()}
-        return "SB3", lambda: max(measure(sb3_speed, name, options.seconds, count) for count in threads)
+    if against == "peers":  # a first round finds the fastest
+        peers = {f"SB3 x{count}": ("stable_baselines3", count) for count in sorted({1, usable_cores()})}
+        peers |= {"SBX": ("sbx", 1)} if name != "pong" else {}
+        runs = {label: partial(measure, peer_speed, name, options.seconds, *peers[label]) for label in peers}
+        return max(runs.items(), key=lambda item: item[1]())
     if isinstance(against, str):
         return against, partial(measure, asyncrl_speed, against, options.seconds, *options.flags)
     return "limit", lambda: against

@@ -1,4 +1,4 @@
-"""The workloads on which asyncrl and Stable-Baselines3 are compared, and the envs that they need."""
+"""The workloads on which asyncrl and its peers are compared, and the envs that they need."""
 
 import asyncio
 import math
@@ -14,9 +14,9 @@ SLOW_MEAN_S = SLOW_MEDIAN_S * math.exp(0.5)
 
 @dataclass(frozen=True)
 class Workload:
-    """PPO with separate 64x64 tanh nets (a shared Nature CNN for Pong), 4 epochs, and no evaluation.
+    """PPO with separate 64x64 tanh nets (a shared Nature CNN for Pong), and no evaluation.
 
-    Or else DQN with 64x64 ReLU nets or SAC with 256x256, where `minibatch_size` is the size of a sample.
+    Or else DQN or SAC with ReLU nets, where `minibatch_size` is the size of a sample.
     """
 
     env: str
@@ -24,11 +24,18 @@ class Workload:
     batch_steps: int = 2048
     minibatch_size: int = 512
     env_config: dict = field(default_factory=dict)
-    against: str | float = "sb3"
-    """What it is compared with: "sb3", another workload, or a limit in steps a second."""
+    against: str | float = "peers"
+    """What it is compared with: the fastest of the "peers", another workload, or a limit in steps a second."""
     target: float | None = None
     algorithm: str = "ppo"
     updates_per_step: float | None = None
+    epochs: int = 4
+    hidden: tuple = (64, 64)
+
+
+def sac(env, width, target):
+    replay = {"minibatch_size": 256, "updates_per_step": 1}
+    return Workload(env, 16, algorithm="sac", hidden=(width, width), target=target, **replay)
 
 
 def waiting(num_envs, latency_s, target=None):
@@ -41,9 +48,11 @@ def waiting(num_envs, latency_s, target=None):
 WORKLOADS = {
     "cartpole": Workload("CartPole-v1", 64, target=2),
     "cheetah": Workload("HalfCheetah-v5", 32, target=2),
-    "sac": Workload("HalfCheetah-v5", 1, minibatch_size=256, target=2, algorithm="sac", updates_per_step=1),
+    "ppo-default": Workload("Pendulum-v1", 16, minibatch_size=256, epochs=10, target=2.5),
+    "sac-small": sac("Pendulum-v1", 64, target=1.25),
+    "sac": sac("HalfCheetah-v5", 256, target=1.25),
     "dqn": Workload("CartPole-v1", 8, minibatch_size=64, target=2, algorithm="dqn", updates_per_step=0.25),
-    "pong": Workload("ALE/Pong-v5", 64, 4096, 1024, {"repeat_action_probability": 0.0}),
+    "pong": Workload("ALE/Pong-v5", 64, 4096, 1024, {"repeat_action_probability": 0.0}, hidden=()),
     "flaky": Workload("FlakyCartPole-v1", 64, against="cartpole", target=0.8),
     "slow": Workload("workloads:slow_cartpole", 32, against=32 / SLOW_MEAN_S, target=0.9),
     "async256": waiting(256, 0.02, target=0.85),
