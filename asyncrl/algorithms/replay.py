@@ -26,7 +26,7 @@ from asyncrl.seeding import derive_seed
 _NEXT = "next "
 _STEPS_PER_BLOCK = 16
 _SAMPLE_BYTES = 32 << 20
-_MOST_COPYING_THREADS = 6
+_SAMPLES_AHEAD = 6
 _FIRST_IMPORTANCE_EXPONENT = 0.4
 
 
@@ -110,9 +110,9 @@ class ReplayAlgorithm(Algorithm):
         if self.device.type == "cpu" or len(sizes) < 2:
             yield from map(self._gather, picks)
             return
-        threads = min(_MOST_COPYING_THREADS, usable_cores())
+        threads = min(_SAMPLES_AHEAD, usable_cores())
         with ThreadPoolExecutor(threads, "asyncrl-replay", claim_thread, (self.device,)) as pool:
-            ahead = deque(pool.submit(self._gather, pick) for pick in islice(picks, threads))
+            ahead = deque(pool.submit(self._gather, pick) for pick in islice(picks, _SAMPLES_AHEAD))
             while ahead:
                 yield ahead.popleft().result()
                 ahead.extend(pool.submit(self._gather, pick) for pick in islice(picks, 1))

@@ -55,10 +55,6 @@ class Compiler:
 
     def compile(self, trace: Trace, *, is_parallel: bool) -> Iterator[CompiledStep | None]:
         """None until the step is in the cache."""
-        if trace.reads_values:
-            raise RuntimeError(
-                "the step reads a tensor's values in Python, as `item`, `if` and torch.optim do"
-            )
         if trace.is_random:
             raise RuntimeError("the step takes random numbers, other than from its minibatch")
         cache, job = StepCache(), {"program": trace.program, "is_parallel": is_parallel}

@@ -21,6 +21,7 @@ _MOST_CHARACTERS = 300
 class CompilerProcess:
     def __init__(self, cache: StepCache, key: str, job: object, *, gives_way: bool) -> None:
         """`job` has the arguments of `inductor.build`. If it `gives_way`, it runs when others idle."""
+        cache.create()
         with tempfile.TemporaryFile(dir=cache.folder) as file:  # a pipe would block until the child reads
             pickle.dump(job, file)
             file.seek(0)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from weakref import WeakSet
 
 import torch
 
@@ -15,6 +16,10 @@ Function = Callable[[Tensors], Tensors]
 _EAGER_CALLS = 2
 _capture_streams = threading.Lock()
 """Held while using one, since a capture would take in another thread's work."""
+_graphs: list[torch.cuda.CUDAGraph] = []
+"""Freeing one frees cuBLAS's workspace for its stream, which others use too. So all are freed together."""
+_capturers: "WeakSet[Capturer]" = WeakSet()
+"""Those whose graphs may still be replayed."""
 
 
 class Graph:
@@ -27,14 +32,14 @@ class Graph:
         stream: torch.cuda.Stream,
         generators: list[torch.Generator],
     ) -> None:
-        self._inputs = {name: column.clone() for name, column in example.items()}
+        self._inputs = _copied(example)
         self._graph = torch.cuda.CUDAGraph()
+        _graphs.append(self._graph)
         for generator in generators:
             self._graph.register_generator_state(generator)
         # thread_local: other threads go on using the GPU meanwhile. The outer context puts the
         # caller's stream back, which a capture that fails does not.
         with (
-            _capture_streams,
             torch.cuda.stream(torch.cuda.current_stream()),
             torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"),
         ):
@@ -47,7 +52,7 @@ class Graph:
             for name, column in inputs.items():
                 self._inputs[name].copy_(column)
             self._graph.replay()
-            results.append({name: output.clone() for name, output in self._outputs.items()})
+            results.append(_copied(self._outputs))
         return results
 
 
@@ -71,6 +76,22 @@ class Capturer:
                 yield
             current.wait_stream(self.stream)
 
+    def capture(self, function: Function, example: Tensors, generators: list[torch.Generator]) -> Graph:
+        with _capture_streams:
+            _capturers.add(self)
+            try:
+                return Graph(function, example, self.stream, generators)
+            except RuntimeError:
+                # The generators stay unusable until a capture has ended well.
+                Graph(_copied, example, self.stream, generators)
+                raise
+
+    def close(self) -> None:
+        with _capture_streams:
+            _capturers.discard(self)
+            if not _capturers:
+                _graphs.clear()
+
     def note_eager_step(self, began: float) -> None:
         pass
 
@@ -81,3 +102,7 @@ class Capturer:
         self._emit(
             RunWarning(message=f"updates run eagerly, since they cannot be captured as a CUDA graph: {cause}")
         )
+
+
+def _copied(columns: Tensors) -> Tensors:
+    return {name: column.clone() for name, column in columns.items()}

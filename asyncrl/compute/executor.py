@@ -10,15 +10,14 @@ from torch import Tensor
 
 from asyncrl.actors.thread import check_cancelled
 from asyncrl.compute.compiler import Compiler
-from asyncrl.compute.cuda_graphs import Capturer, Function, Graph
+from asyncrl.compute.cuda_graphs import Capturer, Function
+from asyncrl.compute.step_check import Compiled, checked_step
 from asyncrl.compute.tensors import Tensors, unstacked
 from asyncrl.compute.tracing import Trace, trace
 from asyncrl.errors import ConfigError
 
 Step = Callable[[Tensors], Mapping[str, Any]]
 """Trains on a minibatch, and returns metrics."""
-Compiled = Callable[[Tensors], list[Tensors]]
-"""The same, for several minibatches that are stacked."""
 
 _MOST_SHAPES = 4
 _LEAST_SHARE = 0.2
@@ -80,8 +79,10 @@ class Executor:
 
     def close(self) -> None:
         """Free what has been compiled, and run eagerly from now on."""
-        self._backend = None
+        backend, self._backend = self._backend, None
         self._shapes.clear()
+        if isinstance(backend, Capturer):  # a compiler is shared, and is the learner's to close
+            backend.close()
 
     def _run(self, step: Function, minibatch: Tensors) -> Tensors:
         if self._backend is None:
@@ -95,7 +96,13 @@ class Executor:
             self._give_up(error)
             return step(minibatch)
         if ready:
-            return self._run_checked(shape, *ready, step, minibatch)
+            metrics, problem = checked_step(step, minibatch, *ready, self.generators)
+            if problem:
+                self._give_up(problem)
+            else:
+                shape.pending, shape.compiled = None, ready[1]
+                self._backend.report_success()
+            return metrics
         began = time.monotonic()
         if self._is_due(shape):
             self._has_read_steps = False
@@ -114,7 +121,9 @@ class Executor:
         assert self._backend is not None
         if shape.pending or shape.eager_calls < _LEAST_SHARE * self._launch_steps:
             return False
-        has_room = sum(other.pending is not None for other in self._shapes.values()) < _MOST_SHAPES
+        has_room = (
+            sum(bool(other.pending or other.compiled) for other in self._shapes.values()) < _MOST_SHAPES
+        )
         return has_room and self._backend.is_due(shape.eager_calls, shape.eager_s)
 
     def _compile(
@@ -125,38 +134,13 @@ class Executor:
             raise found
         if reads_steps:
             raise RuntimeError("the step reads gradient_steps, which would no longer change")
+        if found.reads_values:
+            raise RuntimeError("the step reads a tensor's values in Python, as `item` and `if` do")
         if isinstance(self._backend, Capturer):
-            yield found, Graph(step, minibatch, self._backend.stream, self.generators)
+            yield found, self._backend.capture(step, minibatch, self.generators)
         elif self._backend is not None:
             for compiled in self._backend.compile(found, is_parallel=self.is_parallel):
                 yield (found, compiled) if compiled else None
-
-    def _run_checked(
-        self, shape: _Shape, found: Trace, compiled: Compiled, step: Function, minibatch: Tensors
-    ) -> Tensors:
-        """Take the step both ways, from the same state. It is the eager one that counts."""
-        state = [tensor.detach() for tensor in found.state]
-        before = [tensor.clone() for tensor in state]
-        generators = [*self.generators, *torch.cuda.default_generators] if found.is_random else []
-        seeds = [generator.get_state() for generator in generators]
-        try:
-            [outputs] = compiled(_as_stack(minibatch))
-            after = [tensor.clone() for tensor in state]
-        except RuntimeError as error:
-            self._give_up(error)
-        for tensor, old in zip(state, before, strict=True):
-            tensor.copy_(old)
-        for generator, seed in zip(generators, seeds, strict=True):
-            generator.set_state(seed)
-        metrics = step(minibatch)
-        if self._backend is None:
-            return metrics
-        if _agree(outputs, metrics) and all(map(_moved_alike, before, after, state)):
-            shape.compiled = compiled
-            self._backend.report_success()
-        else:
-            self._give_up("the first compiled step differed from the eager one")
-        return metrics
 
     def _give_up(self, cause: object) -> None:
         assert self._backend is not None
@@ -170,21 +154,6 @@ def _shape_key(columns: Tensors, skip: int = 0) -> Hashable:
 
 def _as_stack(minibatch: Tensors) -> Tensors:
     return {name: column[None] for name, column in minibatch.items()}
-
-
-def _agree(compiled: Tensors, eager: Tensors) -> bool:
-    return compiled.keys() == eager.keys() and all(
-        compiled[name].shape == value.shape
-        and torch.allclose(compiled[name].double(), value.double(), rtol=1e-2, atol=1e-3, equal_nan=True)
-        for name, value in eager.items()
-    )
-
-
-def _moved_alike(before: Tensor, compiled: Tensor, eager: Tensor) -> bool:
-    """Rounding may put a row on the other side of a ReLU or a clip, so the whole changes are compared."""
-    before, compiled, eager = (tensor.double().nan_to_num() for tensor in (before, compiled, eager))
-    error, change, size = map(torch.linalg.vector_norm, (compiled - eager, eager - before, before))
-    return bool(error <= 0.1 * change + 1e-5 * size + 1e-7)
 
 
 def as_metrics(metrics: object) -> Tensors:

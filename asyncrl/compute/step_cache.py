@@ -17,18 +17,22 @@ class StepCache:
     """A library is named by its key and by the hash of its content, so a damaged one is never loaded."""
 
     def __init__(self, folder: Path | None = None) -> None:
-        """Raises `OSError` if the folder cannot be made, or if others could write to it."""
         self.folder = (folder or platformdirs.user_cache_path("asyncrl") / "steps").absolute()
+
+    def create(self) -> None:
+        """Raises `OSError` if the folder cannot be made, or if others could write to it."""
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
-        status = self.folder.stat()
-        if status.st_uid != os.getuid() or status.st_mode & 0o022:
+        if not self._is_private():
             raise PermissionError(f"other users can write to {self.folder}")
 
     def find(self, key: str) -> Path | None:
+        if not self._is_private():
+            return None
         for path in self.folder.glob(f"{key}-*.so"):
-            with suppress(FileNotFoundError):  # another run has just evicted it
+            with suppress(OSError):  # as when another run has just evicted it
                 if path.name == _name(key, path):
-                    os.utime(path)
+                    with suppress(OSError):  # a container may have it read-only
+                        os.utime(path)
                     return path
                 path.unlink()
         return None
@@ -53,6 +57,13 @@ class StepCache:
             if (room := room - path.stat().st_size) < 0:
                 path.unlink()
         library.replace(self.folder / _name(key, library))
+
+    def _is_private(self) -> bool:
+        try:
+            status = self.folder.stat()
+        except OSError:
+            return False
+        return status.st_uid == os.getuid() and not status.st_mode & 0o022
 
 
 def _name(key: str, library: Path) -> str:

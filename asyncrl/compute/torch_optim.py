@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from asyncrl.compute.devices import is_capturing
 from asyncrl.compute.optimizer import norm_of
 from asyncrl.compute.tensors import Tensors
+from asyncrl.compute.tracing import is_tracing
 from asyncrl.episodes.chunks import Columns
 
 
@@ -60,7 +61,7 @@ class TorchOptimizer:
             is_finite = norm_of(gradients).isfinite()
             self._taken += is_finite
             self._tried += 1
-            if is_capturing(is_finite.device):
+            if is_capturing(is_finite.device) or (is_finite.is_cuda and is_tracing()):
                 for gradient in gradients:
                     gradient.masked_fill_(~is_finite, 0)
             elif not is_finite:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from asyncrl.compute.tensors import Tensors
 
@@ -46,16 +47,17 @@ class Trace(NamedTuple):
     constants: list[Tensor]
     """Those that it only read. Others may change them between steps."""
     metrics: list[str]
-    operators: set[Any]
+    is_random: bool
+    reads_values: bool
+    """Whether Python saw what a tensor held, so that the next step may run other operators."""
 
-    @property
-    def is_random(self) -> bool:
-        return any(torch.Tag.nondeterministic_seeded in each.tags for each in self.operators)
-
-    @property
-    def reads_values(self) -> bool:
-        """Whether Python saw what a tensor held, so that the next step may run other operators."""
-        return any(_READS_VALUES.intersection(each.tags) for each in self.operators)
+    def repeats(self, other: "Trace") -> bool:
+        """Whether it runs the same operators on the same tensors. A constant may be made anew."""
+        if self.program != other.program:
+            return False
+        constants = zip(self.constants, other.constants, strict=True)
+        is_same_state = [*map(_address, self.state)] == [*map(_address, other.state)]
+        return is_same_state and all(_address(a) == _address(b) or a.equal(b) for a, b in constants)
 
 
 def trace(step: Callable[[Tensors], Tensors], minibatch: Tensors) -> tuple[Tensors, Trace | Exception]:
@@ -63,15 +65,31 @@ def trace(step: Callable[[Tensors], Tensors], minibatch: Tensors) -> tuple[Tenso
     recorder = _Recorder()
     minibatch = {name: c.clone(memory_format=torch.contiguous_format) for name, c in minibatch.items()}
     columns = {name: recorder.node_of(column) for name, column in minibatch.items()}
-    with recorder:
+    with recorder, _ExportWatcher(recorder):
         metrics = step(minibatch)
     return metrics, recorder.error or recorder.finish(columns, metrics)
+
+
+def is_tracing() -> bool:
+    return any(isinstance(mode, _Recorder) for mode in _get_current_dispatch_mode_stack())
+
+
+class _ExportWatcher(TorchFunctionMode):
+    """Notices values that leave a tensor by way of no operator."""
+
+    def __init__(self, recorder: "_Recorder") -> None:
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._recorder.has_exported |= getattr(func, "__name__", "") in ("tolist", "numpy", "__array__")
+        return func(*args, **kwargs or {})
 
 
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.error: Exception | None = None
+        self.has_exported = False
         self._graph = fx.Graph()
         self._arguments = [self._graph.placeholder(name) for name in ("columns", "state", "constants")]
         self._nodes: dict[Hashable, fx.Node] = {}
@@ -79,7 +97,7 @@ class _Recorder(TorchDispatchMode):
         """Held so that no address is used twice."""
         self._inputs: list[fx.Node] = []
         self._written: set[int] = set()
-        self._operators: set[Any] = set()
+        self._tags: set[torch.Tag] = set()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -120,14 +138,16 @@ class _Recorder(TorchDispatchMode):
         tensors = [[self._tensors[node] for node in nodes] for nodes in groups]
         layouts = ([*map(_layout, group)] for group in (*tensors, [*metrics.values()]))
         program = Program(self._graph.python_code("self").src, *layouts)
-        return Trace(program, [*read], tensors[1], tensors[2], [*metrics], self._operators)
+        is_random = torch.Tag.nondeterministic_seeded in self._tags
+        reads_values = self.has_exported or not _READS_VALUES.isdisjoint(self._tags)
+        return Trace(program, [*read], tensors[1], tensors[2], [*metrics], is_random, reads_values)
 
     def _add(self, func: Any, args: Any, kwargs: Any, result: object) -> None:
         for place, argument in enumerate(func._schema.arguments):
             if argument.alias_info and argument.alias_info.is_write:
                 written = args[place] if place < len(args) else kwargs.get(argument.name)
                 _map_tensors(lambda tensor: self._written.add(_address(tensor)), written)
-        self._operators.add(func)
+        self._tags.update(func.tags)
         self._bind(self._graph.call_function(func, *_map_tensors(self.node_of, (args, kwargs))), result)
 
     def _bind(self, node: fx.Node, value: object) -> None:

@@ -1,6 +1,7 @@
 """Choosing the actions of a runner's slots, and recording what comes of them."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Protocol, TypeVar, TypeVarTuple
 from weakref import WeakSet
 
@@ -22,7 +23,7 @@ from asyncrl.episodes.codec import encode
 from asyncrl.episodes.episode import End, Episode, EpisodeResult
 from asyncrl.policies.batched import BatchedPolicy, PolicyOutput
 from asyncrl.policies.policy import Policy
-from asyncrl.policies.weights import PolicyKey, PolicyWeights, Weights
+from asyncrl.policies.weights import PolicyKey, PolicyWeights, Weights, source_of
 from asyncrl.runners.recorder import Recorder
 
 T = TypeVar("T")
@@ -91,17 +92,17 @@ class InferenceThread:
         self._device: torch.device | None = None
         self._executors: WeakSet[Executor] = WeakSet()
 
-    def adopt(self, batched: BatchedPolicy) -> None:
+    def adopt(self, batched: BatchedPolicy, *, may_capture: bool) -> None:
         """Call it in `worker`. Envs wait for actions, so on a GPU these go before the learner's work."""
         if self._device is None:
             self._device = choose_device(self._config.device)
             claim_thread(self._device, is_urgent=True)
-        may_capture = self._config.algorithm.compile is not False and batched.policy.is_built_in
-        captures = may_capture and self._device.type == "cuda"
-        # If a capture fails, acting only goes on eagerly.
-        self._executors.add(
-            executor := Executor(Capturer(self._device, lambda _: None) if captures else None)
-        )
+        # During a capture, no thread can use torch's own generator, as the user's code may.
+        settings, capturer = self._config.algorithm, None
+        is_built_in = settings.is_built_in and batched.policy.is_built_in
+        if may_capture and is_built_in and settings.compile is not False and self._device.type == "cuda":
+            capturer = Capturer(self._device, lambda _: None)  # if that fails, acting just stays eager
+        self._executors.add(executor := Executor(capturer))
         batched.move_to(self._device, executor)
 
     def close(self) -> None:
@@ -192,6 +193,8 @@ class PolicyCollector:
         if self._thread is None:
             return function(*args)
         if not self._is_on_device:
-            await self._thread.worker.run(self._thread.adopt, self._batched)
+            # Opponents come and go, and their graphs would stay until the run ends.
+            adopt = partial(self._thread.adopt, self._batched, may_capture=source_of(self._key) is None)
+            await self._thread.worker.run(adopt)
             self._is_on_device = True
         return await self._thread.worker.run(function, *args)

@@ -236,7 +236,7 @@ def asyncrl_evaluated(seed, score):
 
 
 def peer_solved(task, seed, library):
-    """With RL Zoo's tuned settings. Its HalfCheetah takes many minutes, so there the peer gets our defaults."""
+    """With RL Zoo's tuned settings. Those for HalfCheetah are slow, so there it gets our defaults."""
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.vec_env import VecNormalize
 

@@ -25,7 +25,7 @@ class Workload:
     minibatch_size: int = 512
     env_config: dict = field(default_factory=dict)
     against: str | float = "peers"
-    """What it is compared with: the fastest of the "peers", another workload, or a limit in steps a second."""
+    """The yardstick: the fastest of the "peers", another workload, or a limit in steps a second."""
     target: float | None = None
     algorithm: str = "ppo"
     updates_per_step: float | None = None

@@ -1,5 +1,6 @@
 """Compiling takes half a minute, so only two tests here wait for it."""
 
+import os
 import signal
 import time
 from contextlib import closing
@@ -150,6 +151,8 @@ def test_it_compiles_only_where_a_run_would_gain(eager_s, idle_s, seconds_left, 
     ("metric", "cause"),
     [
         (lambda algorithm, loss: loss.item(), "values"),
+        (lambda algorithm, loss: loss.tolist(), "values"),
+        (lambda algorithm, loss: loss.detach().numpy(), "values"),
         (lambda algorithm, loss: torch.rand(()), "random"),
         (lambda algorithm, loss: algorithm.gradient_steps, "gradient_steps"),
         (lambda algorithm, loss: torch.ones(2).to_sparse().sum(), "storage"),
@@ -170,18 +173,20 @@ def test_a_step_that_needs_its_python_stays_eager(metric, cause):
     assert (cause in warning.message, learner.algorithm.gradient_steps) == (True, 10)
 
 
-@pytest.mark.parametrize("fault", [None, "state", "metric", "error"])
+@pytest.mark.parametrize("fault", [None, "state", "loop", "metric", "error", "rebinding"])
 def test_the_first_compiled_step_is_checked_and_a_bad_one_leaves_no_mark(fault, monkeypatch):
-    weight, events = torch.zeros(2), []
+    weight, averages, events = torch.zeros(2), [torch.ones(())], []
 
     def compiled(stacked):
-        weight.add_(stacked["x"][0] * (1.5 if fault == "state" else 1))
+        weight.add_(stacked["x"][: 1 if fault == "loop" else None].sum(0) * (1.5 if fault == "state" else 1))
         if fault == "error":
             raise RuntimeError("it broke")
-        return [{"first": stacked["x"][0, 0] + (fault == "metric")}]
+        return [{"first": x[0] + (fault == "metric")} for x in stacked["x"]]
 
     def step(minibatch):
         weight.add_(minibatch["x"])
+        if fault == "rebinding":
+            averages[0] = 0.999 * averages[0]
         return {"first": minibatch["x"][0]}
 
     with waiting_compiler(events) as forced:
@@ -190,6 +195,13 @@ def test_the_first_compiled_step_is_checked_and_a_bad_one_leaves_no_mark(fault, 
         metrics = [executor.run(step, {"x": torch.full((2,), 1.0 * x)})["first"] for x in range(6)]
     assert (metrics, weight.tolist()) == ([0, 1, 2, 3, 4, 5], [15, 15])
     assert [event.type for event in events] == ["warning" if fault else "note"]
+
+
+def test_a_short_run_needs_no_cache_folder(monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", os.devnull)
+    monkeypatch.setattr(compiler, "_TRACE_AFTER_S", 0)
+    asyncrl.run(small(toys.Constant))
+    assert messages("warning") == ""
 
 
 def test_a_program_depends_on_what_the_step_does_and_not_on_its_values():

@@ -37,6 +37,7 @@ command = test_cli.command
 @pytest.fixture
 def graphs(cuda, monkeypatch):
     """A weak reference to each that is captured."""
+    gc.collect()  # an earlier test's learner would keep them all
     captured, end = [], torch.cuda.CUDAGraph.capture_end
     monkeypatch.setattr(
         torch.cuda.CUDAGraph, "capture_end", lambda self: end(self) or captured.append(weakref.ref(self))
@@ -106,7 +107,9 @@ def test_a_users_module_is_captured_only_on_request(cuda, graphs):
     assert not graphs
 
 
-@pytest.mark.parametrize("read", [lambda _, loss: loss.item(), lambda self, _: self.gradient_steps])
+@pytest.mark.parametrize(
+    "read", [lambda _, loss: loss.item(), lambda _, loss: loss.cpu(), lambda self, _: self.gradient_steps]
+)
 def test_a_step_that_cannot_be_captured_runs_eagerly_and_says_so_once(read):
     class Waiting(asyncrl.ReplayAlgorithm):
         def step(self, minibatch):
@@ -145,8 +148,18 @@ def test_a_graph_that_differs_from_the_eager_step_is_dropped(cuda):
             return self.policy.network(minibatch).square().sum() * self.calls, {}
 
     learner = learner_for(Drifting, device=cuda.device, compile=True, **REPLAY)
-    with pytest.raises(pytest.fail.Exception, match="differed from the eager one"):
+    with pytest.raises(pytest.fail.Exception, match="changes from call to call"):
         train(learner, 40)
+
+
+def test_no_graph_is_freed_while_another_may_be_replayed(cuda, graphs):
+    learners = [learner_for("dqn", device=cuda.device, **REPLAY) for _ in range(2)]
+    for learner in learners:
+        train(learner, 40)
+    for learner in learners:
+        assert [graph() is None for graph in graphs] == [False, False]
+        learner.algorithm.step_executor.close()
+    assert [graph() for graph in graphs] == [None, None]
 
 
 def test_batches_of_changing_sizes_share_one_graph(cuda, graphs):
@@ -192,7 +205,7 @@ def test_acting_replays_a_graph_for_a_range_of_sizes_ahead_of_the_learner(cuda, 
     random = np.random.default_rng(0)
 
     def act():
-        InferenceThread(small("unused", device="cuda"), None).adopt(on_gpu)
+        InferenceThread(small("unused", device="cuda"), None).adopt(on_gpu, may_capture=True)
         for rows in (3, 9, 1, 32, 7, 20, 40, 5):
             slots, masks = np.arange(rows), np.ones((rows, 2), bool)
             images = {"observation": random.integers(256, size=(rows, 6, 6, 1), dtype=np.uint8)}

@@ -7,6 +7,12 @@ from asyncrl.compute import step_cache
 from asyncrl.compute.step_cache import StepCache
 
 
+@pytest.fixture
+def cache():
+    (cache := StepCache()).create()
+    return cache
+
+
 def add(cache, key, content=b"code"):
     with cache.writing() as work:
         (work / "new.so").write_bytes(content)
@@ -14,25 +20,24 @@ def add(cache, key, content=b"code"):
     return cache.find(key)
 
 
-def test_it_is_the_users_alone():
-    cache = StepCache()
+def test_it_is_the_users_alone(cache):
     assert cache.folder.stat().st_mode & 0o077 == 0
+    add(cache, "a")
     cache.folder.chmod(0o777)
+    assert cache.find("a") is None
     with pytest.raises(PermissionError, match="other users"):
-        StepCache()
+        cache.create()
 
 
-def test_a_damaged_library_is_never_found():
-    cache = StepCache()
+def test_a_damaged_library_is_never_found(cache):
     library = add(cache, "a")
     assert (library.read_bytes(), cache.find("b")) == (b"code", None)
     library.write_bytes(b"co")
     assert (cache.find("a"), library.exists()) == (None, False)
 
 
-def test_those_used_least_recently_make_room(monkeypatch):
+def test_those_used_least_recently_make_room(cache, monkeypatch):
     monkeypatch.setattr(step_cache, "_MOST_BYTES", 12)
-    cache = StepCache()
     for age, key in enumerate("abc"):
         os.utime(add(cache, key), (age, age))
     cache.find("a")
@@ -40,8 +45,7 @@ def test_those_used_least_recently_make_room(monkeypatch):
     assert [key for key in "abcd" if cache.find(key)] == ["a", "c", "d"]
 
 
-def test_writers_take_turns_and_clear_up_after_one_that_was_killed():
-    cache = StepCache()
+def test_writers_take_turns_and_clear_up_after_one_that_was_killed(cache):
     (cache.folder / "work").mkdir()
     (cache.folder / "work" / "left.o").touch()
     second = threading.Thread(target=add, args=(StepCache(), "a"))
