@@ -1,8 +1,9 @@
 """Reading an env's observations, masks and flags, and refusing those of the wrong form."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from decimal import Decimal
+from functools import cache
 from numbers import Real
 from typing import Any
 
@@ -12,6 +13,7 @@ from asyncrl.envs.spaces import MASK_KEY, MASKS_KEY, DiscreteLeaf, EnvSpec, Leaf
 from asyncrl.episodes.chunks import Array
 
 _TABLES = dict, Mapping  # the first is ten times quicker to check
+_dtype: Callable[[str], np.dtype] = cache(np.dtype)  # comparing with a name parses it each time
 
 
 class BadData(ValueError):
@@ -33,7 +35,7 @@ def leaf_value(leaf: Leaf, observation: Any, shape: tuple[int, ...]) -> Array:
         if not is_one_number:
             raise BadData(f"{leaf.name} has shape {value.shape}, and its space says {shape}")
         value = value.reshape(shape)
-    if value.dtype == leaf.dtype:
+    if value.dtype == _dtype(leaf.dtype):
         return value
     if value.dtype == object and all(isinstance(item, Real | Decimal | np.bool_) for item in value.flat):
         value = value.astype(float)  # as a row of a DataFrame with mixed columns is

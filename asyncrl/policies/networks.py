@@ -25,6 +25,7 @@ _LARGE_CNN = (32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)
 """Channels, kernel, stride and padding, as in Mnih et al. (2015)."""
 _CNNS = {36: _LARGE_CNN, 12: ((16, 3, 2, 1), (32, 3, 2, 1)), 0: ((16, 3, 1, 1), (32, 3, 1, 0))}
 """By the shortest side that each is for."""
+_PIXELS_AT_ONCE = 4 << 20
 _IMAGES_MEASURED, _OFTEN = 127, 0.9
 _RETURN_BATCHES = 30
 _SMALLEST_VARIANCE = 1e-8
@@ -202,6 +203,12 @@ class Cnn(nn.Module):
         self.layers = layers.extend([nn.Flatten(), dense])
 
     def forward(self, x: Tensor) -> Tensor:
+        # Memory for larger tensors comes fresh from the system each time, which takes a fifth of a step.
+        if x.is_cpu and not torch.compiler.is_exporting() and x.numel() > _PIXELS_AT_ONCE:
+            return torch.cat([self._encode(part) for part in x.chunk(math.ceil(x.numel() / _PIXELS_AT_ONCE))])
+        return self._encode(x)
+
+    def _encode(self, x: Tensor) -> Tensor:
         if self._channels_last:
             x = x.movedim(-1, -3)
         x = x.reshape(x.shape[0], self._channels, *self._sides)

@@ -8,9 +8,11 @@ import asyncrl
 from asyncrl.compute.tensors import to_tensors
 from asyncrl.envs.spaces import describe
 from asyncrl.envs.validation import flat_mask
+from asyncrl.policies import networks
 from asyncrl.policies.networks import Cnn
 from asyncrl.policies.weights import PolicySpec
 from tests import toys
+from tests.algorithms.parts import learner_for
 from tests.conftest import logged, small
 from tests.episodes.test_codec import make_chunks
 
@@ -157,3 +159,14 @@ def test_the_forms_of_a_mask(mask):
 def test_act_names_what_is_wrong_with_an_observation():
     with pytest.raises(ValueError, match=r"shape \(2,\), and its space says \(3,\)"):
         policy_for(VECTOR, Discrete(2)).act([1, 2])
+
+
+def test_many_images_are_encoded_in_parts_with_the_same_result(monkeypatch):
+    space = spaces.Box(0, 255, (6, 6, 1), np.uint8)
+    network = learner_for("ppo", observations=space).policy.network
+    images = {"observation": torch.randint(256, (7, 6, 6, 1), generator=torch.Generator().manual_seed(0))}
+    whole, sizes = network(images), []
+    monkeypatch.setattr(networks, "_PIXELS_AT_ONCE", 100)
+    network.encoder.parts[0].layers.register_forward_hook(lambda _, __, rows: sizes.append(len(rows)))
+    torch.testing.assert_close(network(images), whole)
+    assert sizes == [3, 3, 1]
