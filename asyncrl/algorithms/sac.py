@@ -63,7 +63,7 @@ class SAC(ReplayAlgorithm):
         actor_loss, actor_metrics = self.actor_loss(minibatch)
         for optimizer in (self.optimizer, self.temperature_optimizer):
             optimizer.zero_grad()
-        actor_loss.backward(inputs=[*self.optimizer.trainable, self.log_temperature])  # type: ignore[no-untyped-call]
+        self.optimizer.backward(actor_loss, only=[*self.optimizer.parameters, self.log_temperature])
         norm = self.critic_optimizer.minimize(critic_loss)
         self.optimizer.step()
         self.temperature_optimizer.step()

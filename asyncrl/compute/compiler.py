@@ -42,9 +42,14 @@ class Compiler:
         """Until the run stops, at its speed so far: at least, and at most."""
         self._eager_s, self._began = 0.0, math.inf
         self._process: CompilerProcess | None = None
+        self._cache = StepCache()
+        self._may_be_cached = not self._cache.is_empty
 
     def is_due(self, calls: int, seconds: float) -> bool:
-        return calls > 0 and (self._is_forced or seconds >= _TRACE_AFTER_S)
+        """Whether to trace a step that has run eagerly for so long."""
+        if self._is_forced or calls == 0:
+            return calls > 0
+        return seconds >= _TRACE_AFTER_S and (self._may_be_cached or self._would_gain())
 
     def warming_up(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -57,14 +62,14 @@ class Compiler:
         """None until the step is in the cache."""
         if trace.is_random:
             raise RuntimeError("the step takes random numbers, other than from its minibatch")
-        cache, job = StepCache(), {"program": trace.program, "is_parallel": is_parallel}
+        job = {"program": trace.program, "is_parallel": is_parallel}
         key = hashlib.sha256(repr((job, _environment())).encode()).hexdigest()[:32]
-        while not (library := cache.find(key)):
+        while not (library := self._cache.find(key)):
             if self._has_failed:
                 raise RuntimeError("another step could not be compiled")
             if self._process is None and (self._is_forced or self._would_gain()):
                 is_sure = self._is_forced or self.seconds_left[0] >= _AMPLE_TIME_LEFT_S
-                self._process = CompilerProcess(cache, key, job, gives_way=not is_sure)
+                self._process = CompilerProcess(self._cache, key, job, gives_way=not is_sure)
             yield from self._pause()
             if self._process is not None and self._process.has_ended:
                 process, self._process = self._process, None

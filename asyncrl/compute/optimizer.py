@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import _engine_run_backward
 
 from asyncrl.compute.tensors import Tensors
 
@@ -34,7 +35,7 @@ class Optimizer:
     def __init__(self, parameters: Iterable[Tensor], learning_rate: Tensor, max_grad_norm: float) -> None:
         """`learning_rate` is on the parameters' device, and may be changed in place."""
         self.parameters = list(dict.fromkeys(parameters))
-        self.learning_rate = learning_rate
+        self.learning_rate, self._one = learning_rate, torch.ones_like(learning_rate)
         self._max_grad_norm = torch.full_like(learning_rate, max_grad_norm)  # dividing by a float is slower
         device = learning_rate.device  # where the parameters may have yet to be moved
         self._momenta = [torch.zeros_like(parameter).to(device) for parameter in self.parameters]
@@ -50,12 +51,16 @@ class Optimizer:
     def minimize(self, loss: Tensor) -> Tensor:
         """`zero_grad`, `loss.backward` and `step`."""
         self.zero_grad()
-        loss.backward()  # type: ignore[no-untyped-call]
+        self.backward(loss)
         return self.step()
 
-    @property
-    def trainable(self) -> list[Tensor]:
-        return [parameter for parameter in self.parameters if parameter.requires_grad]
+    def backward(self, loss: Tensor, only: Iterable[Tensor] = ()) -> None:
+        """`loss.backward`, without the checks that the engine repeats: a twentieth of a small eager step."""
+        one = self._one.reshape([1] * loss.ndim) if loss.ndim else self._one
+        inputs = tuple(tensor for tensor in only if tensor.requires_grad)
+        _engine_run_backward(
+            (loss,), (one,), False, False, inputs, allow_unreachable=True, accumulate_grad=True
+        )
 
     def step(self) -> Tensor:
         """Move the parameters that have gradients. Return the gradient's norm before clipping."""

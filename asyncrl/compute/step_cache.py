@@ -25,6 +25,10 @@ class StepCache:
         if not self._is_private():
             raise PermissionError(f"other users can write to {self.folder}")
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self._is_private() and any(self.folder.glob("*.so")))
+
     def find(self, key: str) -> Path | None:
         if not self._is_private():
             return None

@@ -68,5 +68,5 @@ def test_a_gradient_that_was_assigned_may_have_another_layout():
 def test_a_loss_is_one_number_of_any_rank():
     weights = ones()
     assert adam(weights).minimize(weights[:1]) == 1
-    with pytest.raises(RuntimeError, match="scalar"):
+    with pytest.raises(RuntimeError, match="shape"):
         adam(weights).minimize(2 * weights)
