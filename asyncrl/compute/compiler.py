@@ -87,6 +87,7 @@ class Compiler:
         if not self._has_failed:
             self._emit(RunWarning(message=f"updates run eagerly, since they cannot be compiled: {cause}"))
         self._has_failed = True
+        self.close()
 
     def close(self) -> None:
         if self._process is not None:
@@ -102,14 +103,9 @@ class Compiler:
             yield None
 
     def _would_gain(self) -> bool:
-        is_learner_bound = self._eager_s >= max(
-            _LEAST_EAGER_S, _LEAST_SHARE * (time.monotonic() - self._began)
-        )
-        return (
-            is_learner_bound
-            and self.seconds_left[1] >= _LEAST_TIME_LEFT_S
-            and free_bytes() >= _COMPILER_BYTES
-        )
+        if self._eager_s < max(_LEAST_EAGER_S, _LEAST_SHARE * (time.monotonic() - self._began)):
+            return False
+        return self.seconds_left[1] >= _LEAST_TIME_LEFT_S and free_bytes() >= _COMPILER_BYTES
 
 
 @functools.cache

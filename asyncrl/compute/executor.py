@@ -19,6 +19,8 @@ from asyncrl.errors import ConfigError
 Step = Callable[[Tensors], Mapping[str, Any]]
 """Trains on a minibatch, and returns metrics."""
 
+_LONG_STEP_S = 0.1
+"""A call cannot be cancelled, so steps like these get one each."""
 _MOST_SHAPES = 4
 _LEAST_SHARE = 0.2
 """Of all the steps, that a shape must have to be compiled."""
@@ -45,8 +47,9 @@ class Executor:
         """Those on the device that a step may use, besides torch's own."""
         self.is_parallel = False
         """Whether a step that is compiled for a CPU should be able to use several threads."""
-        self.earlier_steps = self._launch_steps = 0
+        self.earlier_steps = 0
         """Those of earlier launches."""
+        self._launch_steps = 0
         self._has_read_steps = False
         self._backend = backend
         self._shapes: dict[Hashable, _Shape] = {}
@@ -57,6 +60,7 @@ class Executor:
 
     @property
     def steps(self) -> int:
+        """A step that reads this is never compiled."""
         self._has_read_steps = True
         return self.earlier_steps + self._launch_steps
 
@@ -68,9 +72,9 @@ class Executor:
         return metrics
 
     def run_each(self, step: Step, stacked: Tensors) -> list[Tensors]:
-        """`run` on each of the stacked minibatches. Compiled, that is one call."""
+        """`run` on each of the stacked minibatches. Compiled, that is one call, if they are short."""
         shape = self._shapes.get(_shape_key(stacked, skip=1))
-        if shape is None or shape.compiled is None:
+        if shape is None or shape.compiled is None or shape.eager_s > _LONG_STEP_S * shape.eager_calls:
             return [self.run(step, minibatch) for minibatch in unstacked(stacked)]
         check_cancelled()
         results = shape.compiled(stacked)
@@ -121,10 +125,8 @@ class Executor:
         assert self._backend is not None
         if shape.pending or shape.eager_calls < _LEAST_SHARE * self._launch_steps:
             return False
-        has_room = (
-            sum(bool(other.pending or other.compiled) for other in self._shapes.values()) < _MOST_SHAPES
-        )
-        return has_room and self._backend.is_due(shape.eager_calls, shape.eager_s)
+        traced = sum(bool(other.pending or other.compiled) for other in self._shapes.values())
+        return traced < _MOST_SHAPES and self._backend.is_due(shape.eager_calls, shape.eager_s)
 
     def _compile(
         self, found: Trace | Exception, step: Function, minibatch: Tensors, *, reads_steps: bool

@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
 import platformdirs
@@ -17,7 +18,12 @@ class StepCache:
     """A library is named by its key and by the hash of its content, so a damaged one is never loaded."""
 
     def __init__(self, folder: Path | None = None) -> None:
-        self.folder = (folder or platformdirs.user_cache_path("asyncrl") / "steps").absolute()
+        self._folder = folder
+
+    @cached_property
+    def folder(self) -> Path:
+        """Raises `RuntimeError` if the user has no home, as in some containers."""
+        return (self._folder or platformdirs.user_cache_path("asyncrl") / "steps").absolute()
 
     def create(self) -> None:
         """Raises `OSError` if the folder cannot be made, or if others could write to it."""
@@ -65,7 +71,7 @@ class StepCache:
     def _is_private(self) -> bool:
         try:
             status = self.folder.stat()
-        except OSError:
+        except (OSError, RuntimeError):
             return False
         return status.st_uid == os.getuid() and not status.st_mode & 0o022
 

@@ -197,8 +197,10 @@ def test_the_first_compiled_step_is_checked_and_a_bad_one_leaves_no_mark(fault, 
     assert [event.type for event in events] == ["warning" if fault else "note"]
 
 
-def test_a_short_run_needs_no_cache_folder(monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", os.devnull)
+@pytest.mark.parametrize("has_home", [True, False])
+def test_a_short_run_needs_no_cache_folder(has_home, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", os.devnull if has_home else "")
+    monkeypatch.setattr(os.path, "expanduser", os.fspath)
     monkeypatch.setattr(compiler, "_TRACE_AFTER_S", 0)
     asyncrl.run(small(toys.Constant))
     assert messages("warning") == ""
