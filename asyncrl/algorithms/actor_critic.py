@@ -54,7 +54,7 @@ class ActorCritic(Algorithm):
         every_row = torch.arange(len(next(iter(batch.inputs.values()))), device=self.device)
         most_rows = max(self._minibatch_size(batch), rows_at_once(batch.inputs))
         with self.eval_mode():
-            for stack in batch.input_stacks(every_row, most_rows):
+            for stack in batch.input_stacks(every_row, most_rows, {}):
                 check_cancelled()
                 parts += [network(inputs, with_values=True) for inputs in unstacked(stack)]
         outputs, normalized_values = map(torch.cat, zip(*parts, strict=True))
@@ -89,11 +89,7 @@ class ActorCritic(Algorithm):
         rows, steps = batch.rows[order], select(steps, order)
         if length > 1:
             steps[CONTINUES] = rows == rows.roll(1) + 1
-        start = 0
-        for inputs in batch.input_stacks(rows, self._minibatch_size(batch)):
-            shape = next(iter(inputs.values())).shape[:2]
-            part, start = slice(start, start + shape.numel()), start + shape.numel()
-            yield inputs | {name: torch.unflatten(column[part], 0, shape) for name, column in steps.items()}
+        return batch.input_stacks(rows, self._minibatch_size(batch), steps)
 
 
 def standardized(advantages: Tensor) -> Tensor:

@@ -63,19 +63,21 @@ class Batch(Struct):
             return replace(self, pending=statistics)
         return replace(self, inputs=normalize_batch(self.inputs, statistics))
 
-    def input_stacks(self, rows: Tensor, most_rows: int) -> Iterator[Tensors]:
-        """`stacks(select(inputs, rows), most_rows)`, normalised, in bounded memory that each one reuses."""
+    def input_stacks(self, rows: Tensor, most_rows: int, others: Tensors) -> Iterator[Tensors]:
+        """`stacks(select(inputs, rows) | others, most_rows)`, normalised. Each overwrites the one before."""
         most_parts = max(1, _NUMBERS_AT_ONCE // (most_rows * _numbers_in_row(self.inputs)))
         held = {name: column.new_empty(0) for name, column in self.inputs.items()}
         is_large = rows.is_cpu and sum(column.nbytes for column in self.inputs.values()) > LARGE_BATCH_BYTES
-        for stack in stacks({"rows": rows}, most_rows, most_parts):
+        for stack in stacks({"rows": rows} | others, most_rows, most_parts):
             if is_large:
                 trim_heap()  # or the holes that each part's work leaves would add up
-            chosen = stack["rows"]
+            chosen = stack.pop("rows")
             for name, column in self.inputs.items():
                 torch.index_select(column, 0, chosen.flatten(), out=held[name].resize_(0))
             normalized = normalize_batch(held, self.pending, may_overwrite=True)
-            yield {name: torch.unflatten(column, 0, chosen.shape) for name, column in normalized.items()}
+            yield {
+                name: torch.unflatten(column, 0, chosen.shape) for name, column in normalized.items()
+            } | stack
 
     def discounts(self, gamma: float) -> Tensor:
         """Gamma, or 0 where the episode terminated."""
