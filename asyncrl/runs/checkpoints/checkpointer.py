@@ -53,12 +53,13 @@ class Checkpointer:
         async with self._saving:
             if self._final is not None:
                 return self._final
-            stored = await self._capture()
+            state = self._learner.state
+            gather = self._gatherer(state)
             keep = self._plan.config.checkpoint.keep
-            path = await self._write(partial(self._checkpoints.save, stored, keep))
+            path = await self._write(lambda: self._checkpoints.save(gather(), keep))
             if with_replay and self._uses_replay:
                 await self._learner.thread.run(self._save_replay)
-        await self._announce(CheckpointSaved(path=str(path), env_steps=stored.env_steps))
+        await self._announce(CheckpointSaved(path=str(path), env_steps=state.env_steps))
         return path
 
     async def save_regularly(self) -> None:
@@ -103,13 +104,14 @@ class Checkpointer:
         """A launch that trains nothing leaves the replay file alone."""
         return self._plan.trains and bool(self._learner.buffers)
 
-    async def _capture(self) -> StoredRun:
+    def _gatherer(self, state: LearnerState) -> Callable[[], StoredRun]:
+        """The counters are read now. The state is copied by the thread that writes it."""
         run, plan = self._run, self._plan
-        gathered = partial(
+        return partial(
             store,
             plan.config,
             plan.spec,
-            self._learner.state,
+            state,
             reported_steps=run.env_steps if run.stop_reason else 0,
             seconds=run.counters.seconds,
             resumes=run.counters.resumes,
@@ -117,7 +119,6 @@ class Checkpointer:
             settings=plan.record if plan.trains else run.history.settings,
             env_values=run.runner_group.curriculum.plain_values(),
         )
-        return await run_in_thread(gathered)
 
     async def _write(self, save: Callable[[], Path]) -> Path:
         """On a full disk, try again for as long as the recording can be cut back."""
