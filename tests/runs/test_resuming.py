@@ -81,7 +81,7 @@ async def test_after_a_resume_the_same_batch_gives_the_same_update(batches):
     await asyncrl.train(small("Pendulum-v1", stop={"env_steps": 128}, **settings))
     stored, config = Checkpoints(Path("run")).latest(pytest.fail), asyncrl.load_config("run/config.toml")
     with WorkerThread("test") as thread:
-        arguments = config, learner_state_from(stored, config), torch.device("cpu"), thread, None, pytest.fail
+        arguments = config, learner_state_from(stored, config), thread, pytest.fail
         learner = await thread.run(Learner, *arguments)
         await learner.update([Rollout(64, [("policy", stored.spec, third_batch)], []).encoded()])
     expected = asyncrl.load_policy("whole").snapshot().state
