@@ -26,7 +26,7 @@ _LEAST_EAGER_S = 5.0
 _LEAST_SHARE = 0.35
 """Of the run's time, that its eager steps take."""
 _LEAST_TIME_LEFT_S, _AMPLE_TIME_LEFT_S = 60.0, 180.0
-"""Compiling takes 20 to 50 s of a core, which it may take from the run only if that is sure to gain."""
+"""Compiling takes 20 to 60 s of a core, which it may take from the run only if that is sure to gain."""
 _COMPILER_BYTES = 2 << 30
 _POLL_S = 0.25
 

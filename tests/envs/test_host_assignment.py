@@ -1,7 +1,12 @@
 """Properties of host assignment. The hosts get no request, so no process starts."""
 
 import math
+import resource
+import time
+from collections import namedtuple
+from itertools import count
 
+import pytest
 from hypothesis import given, strategies as st
 
 import asyncrl
@@ -9,6 +14,7 @@ from asyncrl.envs.env_state import EnvState
 from asyncrl.envs.host_assignment import MOST_HOSTS, HostAssignment
 from asyncrl.envs.hosts.host import Host
 from asyncrl.envs.hosts.messages import Done, Sharing
+from asyncrl.envs.hosts.slow_calls import SlowCallDetector
 from asyncrl.envs.spaces import SlotMap
 from asyncrl.machine import usable_cores
 
@@ -85,3 +91,14 @@ def test_an_env_that_turns_slow_ends_alone_unless_the_hosts_are_fixed(count, num
     if not is_fixed:
         assignment.separate(slow)
         assert (host_sizes(envs, assignment)[-1], slow.host.indices) == (1, [slow.index])
+
+
+@pytest.mark.parametrize(
+    ("threads_s", "wait_s", "is_slow"), [(0, 0.005, True), (0.001, 0.005, False), (0.001, 0.05, True)]
+)
+def test_a_short_wait_for_an_envs_own_threads_is_not_slowness(threads_s, wait_s, is_slow, monkeypatch):
+    usage, calls = namedtuple("Usage", "user system ru_nvcsw"), count()
+    monkeypatch.setattr(resource, "getrusage", lambda _: usage(threads_s * (call := next(calls)), 0, call))
+    monkeypatch.setattr(time, "thread_time", lambda: 0)
+    detector = SlowCallDetector()
+    assert [detector.counts(0, 0, threads_s + wait_s) for _ in range(2)] == [False, is_slow]

@@ -9,6 +9,8 @@ NOTABLE_S = 0.5e-3
 HEAVY_S = 2e-3
 """So is one that computes for this long."""
 
+_THREADS_WORK_S, _SCHEDULING_S = 0.1e-3, 20e-3
+"""An env that computes in threads of its own, as ALE does, also waits while those wait for a core."""
 _WARM_UP_CALLS = 1
 _FEWEST_CALLS, _LEAST_S, _SHARE_OF_TIME = 4, 0.1, 0.2
 
@@ -22,13 +24,17 @@ class SlowCallDetector:
 
     def begin_tick(self) -> None:
         self._usage, self._since = resource.getrusage(resource.RUSAGE_SELF), time.monotonic()
+        self._other_threads_s = sum(self._usage[:2]) - time.thread_time()
 
     def counts(self, index: int, began: float, ended: float) -> bool:
         """For a call that took over `NOTABLE_S`. An instance's first may be loading something, once."""
         before, earlier_calls_s = self._usage, max(0, began - self._since)
+        other_threads_s = self._other_threads_s
         self.begin_tick()
+        uses_threads = self._other_threads_s - other_threads_s > _THREADS_WORK_S
+        least_wait_s = _SCHEDULING_S if uses_threads else NOTABLE_S
         cpu_s = sum(self._usage[:2]) - sum(before[:2]) - earlier_calls_s
-        has_waited = self._usage.ru_nvcsw > before.ru_nvcsw and ended - began - cpu_s > NOTABLE_S
+        has_waited = self._usage.ru_nvcsw > before.ru_nvcsw and ended - began - cpu_s > least_wait_s
         if is_slow := has_waited or cpu_s > HEAVY_S:
             self._seen[index] += 1
         return is_slow and self._seen[index] > _WARM_UP_CALLS
