@@ -218,8 +218,6 @@ class Learner:
     def close(self) -> None:
         for learner in self._learners.values():
             learner.algorithm.step_executor.close()
-        if self.compiler:
-            self.compiler.close()
 
     def _update(self, batch: list[EncodedRollout]) -> LearnerState:
         new_steps = sum(rollout.env_steps for rollout in batch)

@@ -7,16 +7,15 @@ import os
 import platform
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
 
 from asyncrl.actors.thread import check_cancelled
+from asyncrl.compute.backend import Backend, TracedStep
 from asyncrl.compute.compiled_step import CompiledStep
 from asyncrl.compute.compiler_process import CompilerProcess
 from asyncrl.compute.step_cache import StepCache
-from asyncrl.compute.tracing import Trace
 from asyncrl.events import Event, Note, RunWarning
 from asyncrl.machine import free_bytes
 
@@ -31,7 +30,7 @@ _COMPILER_BYTES = 2 << 30
 _POLL_S = 0.25
 
 
-class Compiler:
+class Compiler(Backend):
     """Compiles a learner's steps in the background, one at a time. Use it in the learner's thread."""
 
     def __init__(self, emit: Callable[[Event], None], *, is_forced: bool, waits: bool) -> None:
@@ -46,23 +45,19 @@ class Compiler:
         self._may_be_cached = not self._cache.is_empty
 
     def is_due(self, calls: int, seconds: float) -> bool:
-        """Whether to trace a step that has run eagerly for so long."""
         if self._is_forced or calls == 0:
             return calls > 0
         return seconds >= _TRACE_AFTER_S and (self._may_be_cached or self._would_gain())
 
-    def warming_up(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    def note_eager_step(self, seconds: float) -> None:
+        if not self._eager_s:
+            self._began = time.monotonic() - seconds
+        self._eager_s += seconds
 
-    def note_eager_step(self, began: float) -> None:
-        self._began = min(self._began, began)
-        self._eager_s += time.monotonic() - began
-
-    def compile(self, trace: Trace, *, is_parallel: bool) -> Iterator[CompiledStep | None]:
-        """None until the step is in the cache."""
-        if trace.is_random:
+    def compile(self, step: TracedStep) -> Iterator[CompiledStep | None]:
+        if step.trace.is_random:
             raise RuntimeError("the step takes random numbers, other than from its minibatch")
-        job = {"program": trace.program, "is_parallel": is_parallel}
+        job = {"program": step.trace.program, "is_parallel": step.is_parallel}
         key = hashlib.sha256(repr((job, _environment())).encode()).hexdigest()[:32]
         while not (library := self._cache.find(key)):
             if self._has_failed:
@@ -75,19 +70,16 @@ class Compiler:
                 process, self._process = self._process, None
                 if problem := process.close():
                     raise RuntimeError(problem)
-        yield CompiledStep(library, trace)
+        yield CompiledStep(library, step.trace)
 
-    def report_success(self) -> None:
-        if not self._has_succeeded:
+    def report(self, problem: object) -> None:
+        """Each is said once for all the policies. After a problem, nothing more is compiled."""
+        if problem is None and not self._has_succeeded:
+            self._has_succeeded = True
             self._emit(Note(message="gradient steps now run compiled"))
-        self._has_succeeded = True
-
-    def report_failure(self, cause: object) -> None:
-        """After it, nothing more is compiled."""
-        if not self._has_failed:
-            self._emit(RunWarning(message=f"updates run eagerly, since they cannot be compiled: {cause}"))
-        self._has_failed = True
-        self.close()
+        if problem is not None and not self._has_failed:
+            self._has_failed = True
+            self._emit(RunWarning(message=f"updates run eagerly, since they cannot be compiled: {problem}"))
 
     def close(self) -> None:
         if self._process is not None:

@@ -11,9 +11,9 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+from asyncrl.child_python import main_arguments
 from asyncrl.compute.step_cache import StepCache
 
-_START = f"import sys; sys.path[:] = sys.argv[4:]; from {__name__} import main; main(*sys.argv[1:4])"
 _NICENESS = 10
 _MOST_CHARACTERS = 300
 
@@ -25,9 +25,8 @@ class CompilerProcess:
         with tempfile.TemporaryFile(dir=cache.folder) as file:  # a pipe would block until the child reads
             pickle.dump(job, file)
             file.seek(0)
-            paths = map(os.path.abspath, sys.path)
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, cache.folder, key, str(file.fileno()), *paths],
+                [sys.executable, *main_arguments(__name__, cache.folder, key, file.fileno())],
                 pass_fds=[file.fileno()],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

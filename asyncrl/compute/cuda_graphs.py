@@ -7,11 +7,10 @@ from weakref import WeakSet
 
 import torch
 
+from asyncrl.compute.backend import Backend, Function, TracedStep
 from asyncrl.compute.devices import capture_stream
 from asyncrl.compute.tensors import Tensors, unstacked
 from asyncrl.events import Event, RunWarning
-
-Function = Callable[[Tensors], Tensors]
 
 _EAGER_CALLS = 2
 _capture_streams = threading.Lock()
@@ -56,8 +55,8 @@ class Graph:
         return results
 
 
-class Capturer:
-    """What an `Executor` needs for a GPU. Its graphs have the priority of the thread that makes it."""
+class Capturer(Backend):
+    """Its graphs have the priority of the thread that makes it."""
 
     def __init__(self, device: torch.device, emit: Callable[[Event], None]) -> None:
         self._emit = emit
@@ -76,32 +75,27 @@ class Capturer:
                 yield
             current.wait_stream(self.stream)
 
-    def capture(self, function: Function, example: Tensors, generators: list[torch.Generator]) -> Graph:
+    def compile(self, step: TracedStep) -> Iterator[Graph]:
         with _capture_streams:
             _capturers.add(self)
             try:
-                return Graph(function, example, self.stream, generators)
+                graph = Graph(step.function, step.example, self.stream, step.generators)
             except RuntimeError:
                 # The generators stay unusable until a capture has ended well.
-                Graph(_copied, example, self.stream, generators)
+                Graph(_copied, step.example, self.stream, step.generators)
                 raise
+        yield graph
+
+    def report(self, problem: object) -> None:
+        if problem is not None:
+            message = f"updates run eagerly, since they cannot be captured as a CUDA graph: {problem}"
+            self._emit(RunWarning(message=message))
 
     def close(self) -> None:
         with _capture_streams:
             _capturers.discard(self)
             if not _capturers:
                 _graphs.clear()
-
-    def note_eager_step(self, began: float) -> None:
-        pass
-
-    def report_success(self) -> None:
-        pass
-
-    def report_failure(self, cause: object) -> None:
-        self._emit(
-            RunWarning(message=f"updates run eagerly, since they cannot be captured as a CUDA graph: {cause}")
-        )
 
 
 def _copied(columns: Tensors) -> Tensors:

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from asyncrl.actors.thread import check_cancelled
-from asyncrl.compute.compiler import Compiler
-from asyncrl.compute.cuda_graphs import Capturer, Function
-from asyncrl.compute.step_check import Compiled, checked_step
+from asyncrl.compute.backend import Backend, Compiled, Function, TracedStep
+from asyncrl.compute.step_check import checked_step
 from asyncrl.compute.tensors import Tensors, unstacked
 from asyncrl.compute.tracing import Trace, trace
 from asyncrl.errors import ConfigError
@@ -42,7 +41,7 @@ class Executor:
     A compiled step runs no Python, so it must read all that changes from tensors.
     """
 
-    def __init__(self, backend: Compiler | Capturer | None) -> None:
+    def __init__(self, backend: Backend | None) -> None:
         self.generators: list[torch.Generator] = []
         """Those on the device that a step may use, besides torch's own."""
         self.is_parallel = False
@@ -85,7 +84,7 @@ class Executor:
         """Free what has been compiled, and run eagerly from now on."""
         backend, self._backend = self._backend, None
         self._shapes.clear()
-        if isinstance(backend, Capturer):  # a compiler is shared, and is the learner's to close
+        if backend is not None:
             backend.close()
 
     def _run(self, step: Function, minibatch: Tensors) -> Tensors:
@@ -105,7 +104,7 @@ class Executor:
                 self._give_up(problem)
             else:
                 shape.pending, shape.compiled = None, ready[1]
-                self._backend.report_success()
+                self._backend.report(None)
             return metrics
         began = time.monotonic()
         if self._is_due(shape):
@@ -115,9 +114,10 @@ class Executor:
             shape.pending = self._compile(found, step, minibatch, reads_steps=self._has_read_steps)
         else:
             metrics = step(minibatch)
-        self._backend.note_eager_step(began)
+        seconds = time.monotonic() - began
+        self._backend.note_eager_step(seconds)
         shape.eager_calls += 1
-        shape.eager_s += time.monotonic() - began
+        shape.eager_s += seconds
         return metrics
 
     def _is_due(self, shape: _Shape) -> bool:
@@ -138,15 +138,14 @@ class Executor:
             raise RuntimeError("the step reads gradient_steps, which would no longer change")
         if found.reads_values:
             raise RuntimeError("the step reads a tensor's values in Python, as `item` and `if` do")
-        if isinstance(self._backend, Capturer):
-            yield found, self._backend.capture(step, minibatch, self.generators)
-        elif self._backend is not None:
-            for compiled in self._backend.compile(found, is_parallel=self.is_parallel):
-                yield (found, compiled) if compiled else None
+        assert self._backend is not None
+        traced = TracedStep(step, minibatch, found, self.generators, self.is_parallel)
+        for compiled in self._backend.compile(traced):
+            yield (found, compiled) if compiled else None
 
     def _give_up(self, cause: object) -> None:
         assert self._backend is not None
-        self._backend.report_failure(cause)
+        self._backend.report(cause)
         self.close()
 
 

@@ -1,20 +1,18 @@
 """Checking a compiled step against the eager one, before it takes over."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
+from asyncrl.compute.backend import Compiled, Function
 from asyncrl.compute.tensors import Tensors
 from asyncrl.compute.tracing import Trace, trace
 
-Compiled = Callable[[Tensors], list[Tensors]]
-"""Takes a step on each of the stacked minibatches, and returns their metrics."""
-
 
 def checked_step(
-    step: Callable[[Tensors], Tensors],
+    step: Function,
     minibatch: Tensors,
     traced: Trace,
     compiled: Compiled,

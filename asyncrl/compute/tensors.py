@@ -39,7 +39,7 @@ def pinned(tensor: Tensor, device: torch.device) -> Tensor:
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy to a GPU through pinned memory, without waiting. On the CPU, this is the tensor itself."""
-    return pinned(tensor, device).to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def cache_attributes(root: nn.Module) -> None:

@@ -22,7 +22,8 @@ from asyncrl.evaluation.round import EvaluationObservers, EvaluationRound
 from asyncrl.events import EnvRestart, EvaluationResult, EvaluationStart, Event, RunnerRestart
 from asyncrl.live import SlotStatus
 from asyncrl.policies.weights import PolicyKey, PolicyWeights, Weights
-from asyncrl.runners.runner import Runner, open_pool_runner
+from asyncrl.runners.factory import open_pool_runner
+from asyncrl.runners.runner import Runner
 
 _RUNNER_ATTEMPTS = 3
 _SETTLE_S = 1.0

@@ -17,6 +17,7 @@ from asyncrl.envs.validation import BadData, find_mask, flat_mask, leaf_value
 from asyncrl.episodes.chunks import Array, Columns, take
 from asyncrl.policies.connectors import REWARD
 from asyncrl.policies.lstm import STATE
+from asyncrl.policies.weights import Weights
 
 if TYPE_CHECKING:
     from asyncrl.policies.policy import Policy
@@ -39,8 +40,14 @@ class BatchedPolicy:
     def __init__(self, policy: "Policy", slots: int) -> None:
         self.policy = policy
         self._advance: Callable[[Tensors], tuple[Tensor, Tensors]] = partial(policy.network, with_state=True)
+        self._normalized: Callable[[Columns], Columns] = policy.normalized
         self._initial_state = to_arrays(policy.initial_state())
         self._states = {name: value[None].repeat(slots, 0) for name, value in self._initial_state.items()}
+
+    def load(self, weights: Weights) -> None:
+        """From now on, the policy must change in no other way."""
+        self.policy.load(weights)
+        self._normalized = self.policy.frozen_normalizer()
 
     def grow(self, slots: int) -> None:
         for name, rows in self._states.items():
@@ -78,11 +85,12 @@ class BatchedPolicy:
 
         A final normaliser is left to `act`, so that each observation is held and sent only once.
         """
+        connectors = self.policy.from_env
         if not self._states:
-            return to_arrays(self.policy.from_env.to_record(to_tensors(observations)))
+            return to_arrays(connectors.to_record(to_tensors(observations))) if connectors.recorded else {}
         states = take(self._states, slots)
         inputs = to_tensors(observations | states | {REWARD: rewards})
-        changed = to_arrays(self.policy.from_env.to_record(inputs))
+        changed = to_arrays(connectors.to_record(inputs))
         self._update_states(slots, {name: changed.pop(name) for name in changed.keys() & states.keys()})
         return changed | ({STATE: states[STATE]} if STATE in states else {})
 
@@ -91,7 +99,7 @@ class BatchedPolicy:
     ) -> PolicyOutput:
         """With no `random`, the most likely actions."""
         policy = self.policy
-        outputs, states = self._advance(to_tensors(policy.normalized(inputs)))
+        outputs, states = self._advance(to_tensors(self._normalized(inputs)))
         outputs = policy.distribution.masked(outputs, mask_tensor(masks))
         samples = policy.choose(outputs, random)
         if self._states:

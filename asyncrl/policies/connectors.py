@@ -69,7 +69,7 @@ class Pipeline(nn.Module):
         """With `defers_last`, what the last one gives is not recorded: whoever needs it works it out."""
         super().__init__()
         self.steps = list(connectors)
-        self._recorded = self.steps[:-1] if defers_last else self.steps
+        self.recorded = self.steps[:-1] if defers_last else self.steps
         self.connectors = nn.ModuleList(self.steps)
         self.memory: Tensors = {}
         self._learners: dict[int, list[str]] = {}
@@ -96,7 +96,7 @@ class Pipeline(nn.Module):
 
     def to_record(self, columns: Tensors) -> Tensors:
         """As `forward`, but for a connector that is deferred."""
-        return self._through(self._recorded, columns)
+        return self._through(self.recorded, columns)
 
     def learn(self, chunks: Chunks) -> list[Event]:
         events: list[Event] = []
@@ -129,7 +129,7 @@ class Pipeline(nn.Module):
 
     def _seen_by(self, place: int, chunks: Chunks) -> Columns:
         """What the connector at `place` was given, out of the observations and what `to_record` gave."""
-        prefix = f"{place}:" if place < len(self._recorded) else ""
+        prefix = f"{place}:" if place < len(self.recorded) else ""
         changed = {key.removeprefix(prefix): c for key, c in chunks.inputs.items() if key.startswith(prefix)}
         seen = chunks.observations | changed
         return {name: seen[name] for name in self._learners[place]}

@@ -5,7 +5,8 @@ most 10 deviations, so an outlier cannot distort the statistics. A range that mo
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import accumulate, pairwise
 from typing import TypeVar
 
 import numpy as np
@@ -44,6 +45,8 @@ class Normalize(Connector):
         leaves = [leaf for leaf in observations.leaves if _has_no_scale(leaf)]
         self._scales = {leaf.name: _Scale(leaf, self.variance_floor) for leaf in leaves}
         self.reads, self.scales = list(self._scales), nn.ModuleList(self._scales.values())
+        ends = pairwise([0, *accumulate(leaf.size for leaf in leaves)])
+        self._parts = {name: slice(*pair) for name, pair in zip(self._scales, ends, strict=True)}
         row_bytes = max(1, sum(leaf.nbytes for leaf in leaves))
         self._window = _Window(min(_SAMPLE_ROWS, max(_FEWEST_SAMPLE_ROWS, _SAMPLE_BYTES // row_bytes)))
         return observations
@@ -53,14 +56,23 @@ class Normalize(Connector):
             name: _normalized(columns[name], s.factor, s.offset).float() for name, s in self._scales.items()
         }
 
-    def on_arrays(self, columns: Columns) -> Columns:
-        """For each tick, where a call of torch costs several times one of NumPy, and hands over the GIL."""
-        if self._forward_hooks or self._forward_pre_hooks:
-            return to_arrays(self(to_tensors(columns)))
-        return {
-            name: _normalized(columns[name], scale.factor.numpy(), scale.offset.numpy()).astype(np.float32)
-            for name, scale in self._scales.items()
-        }
+    def for_arrays(self) -> Callable[[Columns], Columns]:
+        """`forward`, with the statistics as they stand. A tick pays by the call, so the leaves are joined."""
+        if self._forward_hooks or self._forward_pre_hooks or not self._scales:
+            return lambda columns: to_arrays(self(to_tensors(columns)))
+        factor = np.concatenate([scale.factor.numpy() for scale in self._scales.values()], axis=None)
+        offset = np.concatenate([scale.offset.numpy() for scale in self._scales.values()], axis=None)
+
+        def normalize(columns: Columns) -> Columns:
+            rows = len(columns[next(iter(self._parts))])
+            flat = [columns[name].reshape(rows, part.stop - part.start) for name, part in self._parts.items()]
+            joined = _normalized(np.concatenate(flat, 1), factor, offset)
+            return {
+                name: joined[:, part].astype(np.float32).reshape(columns[name].shape)
+                for name, part in self._parts.items()
+            }
+
+        return normalize
 
     def statistics(self) -> Statistics:
         """A copy of them as they stand, for `normalize_batch`. It is empty until there are some."""

@@ -1,5 +1,6 @@
 """One object from a raw observation to an env-ready action."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -166,9 +167,14 @@ class Policy(nn.Module):
 
     def normalized(self, inputs: Columns) -> Columns:
         """Recorded inputs, with a final normaliser applied."""
-        for normalizer in self._final_normalizers:
-            inputs = inputs | normalizer.on_arrays(inputs)
-        return inputs
+        return self.frozen_normalizer()(inputs)
+
+    def frozen_normalizer(self) -> Callable[[Columns], Columns]:
+        """`normalized` for many calls, with the statistics as they stand."""
+        if not self._final_normalizers:
+            return dict
+        normalize = self._final_normalizers[0].for_arrays()
+        return lambda inputs: inputs | normalize(inputs)
 
     def statistics(self) -> Statistics:
         """Those of a final normaliser, as they stand. They are empty if there are none yet."""
@@ -199,7 +205,7 @@ class Policy(nn.Module):
         if random is None:
             return to_arrays(self.distribution.mode(outputs))
         samples = self.distribution.sample(outputs, random)
-        if self._randomness and (rows := random.random(len(outputs)) < self._randomness).any():
+        if self._randomness and (rows := random.random(outputs.shape[0]) < self._randomness).any():
             for name, column in self.distribution.uniform(outputs, random).items():
                 samples[name][rows] = column[rows]
         return samples

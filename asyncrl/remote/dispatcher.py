@@ -18,7 +18,7 @@ from asyncrl.envs.identities import EnvIdentities
 from asyncrl.errors import ConfigError
 from asyncrl.remote.messages import Link, Start
 from asyncrl.remote.proxy import RunnerProxy
-from asyncrl.runners.runner import RunnerChannels
+from asyncrl.runners.channels import RunnerChannels
 
 OpenLink = Callable[[], AbstractAsyncContextManager[Link]]
 
@@ -40,7 +40,8 @@ class Dispatcher:
         device = config.device if config.runners.placement == "process" else "cpu"  # Ray reserves no GPU
         self._max_lag = config.algorithm.max_policy_lag
         # The env is sent separately, and a user's algorithm settings may not be importable there.
-        algorithm = config.algorithm if config.algorithm.is_built_in else PPO()
+        # Their stand-in must not allow CUDA graphs, which the user's code may not be safe beside.
+        algorithm = config.algorithm if config.algorithm.is_built_in else PPO(compile=False)
         evaluation = replace(config.evaluation, env=None, env_config={})
         self._config = replace(
             config, env=name_of(config.env), algorithm=algorithm, evaluation=evaluation, device=device

@@ -14,14 +14,13 @@ import anyio
 import uvloop
 
 from asyncrl.actors.thread import run_in_thread
+from asyncrl.child_python import main_arguments
 from asyncrl.envs.hosts.messages import PREFIX_BYTES
 from asyncrl.envs.hosts.process import ForkServer
 from asyncrl.errors import RunnerLost
 from asyncrl.remote import server
 from asyncrl.stdio import ignore_lost_output
 
-# Not `-m`, and not multiprocessing: the user's script is never run again, so it needs no main guard.
-_START = "import sys; sys.path[:] = sys.argv[3:]; from asyncrl.remote.processes import main; main()"
 _READ_AHEAD_BYTES = 16 << 20
 _ORPHANS_S = 4.0
 
@@ -65,7 +64,7 @@ async def open_process() -> AsyncIterator[_SocketLink]:
     exit_pipe, held_open = os.pipe()
     with theirs, os.fdopen(held_open, "wb"):
         process = subprocess.Popen(
-            [sys.executable, "-c", _START, str(theirs.fileno()), str(held_open), *sys.path],
+            [sys.executable, *main_arguments(__name__, theirs.fileno(), held_open)],
             pass_fds=[theirs.fileno(), held_open],
             stdin=subprocess.DEVNULL,
             start_new_session=True,  # Ctrl-C is for the trainer alone
@@ -89,9 +88,9 @@ def _wait_for_eof(pipe: int) -> None:
         selector.select(_ORPHANS_S)
 
 
-def main() -> None:
+def main(link_socket: str, exit_pipe: str) -> None:
     async def serve() -> None:
-        connection = socket.socket(fileno=int(sys.argv[1]))
+        connection = socket.socket(fileno=int(link_socket))
         connection.set_inheritable(False)
         link = await _SocketLink.over(connection)
         await server.serve(link)
@@ -102,8 +101,8 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):  # a scheduler sends it to all, and the trainer stops first
         signal.signal(number, lambda *_: None)
     ignore_lost_output()
-    os.set_inheritable(int(sys.argv[2]), False)
-    ForkServer.held_open = (int(sys.argv[2]),)
+    os.set_inheritable(int(exit_pipe), False)
+    ForkServer.held_open = (int(exit_pipe),)
     uvloop.run(serve())
     sys.stdout.flush()
     os._exit(0)  # torch takes a while to shut down

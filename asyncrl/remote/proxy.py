@@ -20,9 +20,9 @@ from asyncrl.errors import RunnerLost
 from asyncrl.live import SlotStatus
 from asyncrl.policies.weights import PolicyWeights
 from asyncrl.remote.messages import Instructions, Link, Report
+from asyncrl.runners.channels import RunnerChannels
 from asyncrl.runners.collector import EncodedRollout
 from asyncrl.runners.rate_limiter import RunnerSteps
-from asyncrl.runners.runner import RunnerChannels
 
 
 class RunnerProxy:

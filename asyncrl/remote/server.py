@@ -26,9 +26,10 @@ from asyncrl.episodes.episode import End, EpisodeResult
 from asyncrl.errors import AsyncRLError, ConfigError, RunnerLost
 from asyncrl.events import Event
 from asyncrl.remote.messages import Instructions, Link, Report, Start
+from asyncrl.runners.channels import RunnerChannels, RunnerHandle
 from asyncrl.runners.collector import EncodedRollout
+from asyncrl.runners.factory import run_training_runner
 from asyncrl.runners.rate_limiter import RateLimiter
-from asyncrl.runners.runner import RunnerChannels, RunnerHandle, run_training_runner
 
 _REPORT_S = 0.1
 _SLOTS_S = 0.4

@@ -132,6 +132,7 @@ class PolicyCollector:
         self._key, self.name, self.recorder = key, str(key), recorder
         self._weights, self._version = weights, version
         self._batched = BatchedPolicy(policy, len(recorder.latest))
+        self._batched.load(weights)
         self._random = random
         self._thread = thread if policy.is_large else None
         self._is_on_device = False
@@ -146,7 +147,7 @@ class PolicyCollector:
     async def load(self, policies: PolicyWeights) -> None:
         self._record_actions()
         if (weights := policies.weights.get(self._key, self._weights)) is not self._weights:
-            await self._call(self._batched.policy.load, weights)
+            await self._call(self._batched.load, weights)
         self._weights, self._version = weights, policies.version
 
     def record(self, results: Results) -> None:

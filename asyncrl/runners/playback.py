@@ -21,8 +21,8 @@ from asyncrl.policies.batched import BatchedPolicy
 from asyncrl.policies.builtin_connectors import action_scalers
 from asyncrl.policies.policy import Policy
 from asyncrl.policies.weights import SINGLE_POLICY, PolicyWeights
+from asyncrl.runners.channels import RunnerChannels
 from asyncrl.runners.collector import EncodedRollout, Rollout
-from asyncrl.runners.runner import RunnerChannels
 
 _SLOT = np.zeros(1, np.intp)
 

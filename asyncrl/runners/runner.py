@@ -1,54 +1,26 @@
 """The runner, which joins a pool of envs and a collector, and its loop in training."""
 
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractContextManager, asynccontextmanager, closing
-from dataclasses import dataclass
-from itertools import count
-from typing import Any, Protocol
+from collections.abc import Iterator
 
 import anyio
 import numpy as np
 
-from asyncrl.actors.channel import Channel, Gate, Latest, Stopwatch
-from asyncrl.actors.thread import WorkerThread
 from asyncrl.callbacks import Hooks
-from asyncrl.config import Config, MultiAgent
-from asyncrl.config.imports import load
-from asyncrl.envs.calls import EnvCall
+from asyncrl.config import Config
 from asyncrl.envs.env_state import EnvChange
-from asyncrl.envs.hosts.launcher import Launcher
-from asyncrl.envs.hosts.messages import EnvTraits
-from asyncrl.envs.identities import EnvIdentities
-from asyncrl.envs.pool import EnvPool, open_pool
+from asyncrl.envs.pool import EnvPool
 from asyncrl.envs.results import Results
 from asyncrl.envs.shared_memory import NO_SEED, STARTED, TERMINATED
-from asyncrl.envs.spaces import EnvSpec
 from asyncrl.episodes.chunks import Array
 from asyncrl.episodes.episode import End, EpisodeResult
-from asyncrl.errors import ConfigError
-from asyncrl.events import Event
-from asyncrl.live import SlotStatus
-from asyncrl.policies.mapping import PolicyMapper
-from asyncrl.policies.weights import SINGLE_POLICY, PolicyKey, PolicyWeights, Weights
-from asyncrl.runners.collector import Collector, EncodedRollout, InferenceThread, PolicyCollector, Rollout
-from asyncrl.runners.episode_hooks import CallbackEpisodes, EpisodeHooks
-from asyncrl.runners.multi_agent import MultiAgentCollector
-from asyncrl.runners.rate_limiter import RateLimiter
-from asyncrl.runners.recorder import Recorder
-from asyncrl.seeding import Stream, derive_seed
+from asyncrl.policies.weights import PolicyWeights
+from asyncrl.runners.channels import EpisodeListener, RunnerChannels
+from asyncrl.runners.collector import Collector, Rollout
+from asyncrl.runners.episode_hooks import EpisodeHooks
 
 # A slot is down, or waits for a reset, or for its result, or for an action, or for that one's result.
 # From WAITING up, it has an open episode.
 DOWN, IDLE, RESETTING, WAITING, STEPPING = range(5)
-_LAST_CALLBACKS_S = 1.0
-
-
-class EpisodeListener(Protocol):
-    def finished(self, slot: int, result: EpisodeResult) -> None:
-        """The episode in this slot came to its own end."""
-
-    def interrupted(self, slot: int, result: EpisodeResult, end: End) -> None:
-        """A fault cut it short. `result` is what it had earned by then, with any penalty."""
 
 
 class Runner:
@@ -247,127 +219,7 @@ class Runner:
                 await self._episode_hooks.end(slot)
 
 
-@asynccontextmanager
-async def open_pool_runner(
-    config: Config,
-    identities: EnvIdentities,
-    pool: EnvPool,
-    policies: PolicyWeights,
-    hooks: Hooks,
-) -> AsyncIterator[Runner]:
-    """Raises `ConfigError` if the policies were made for other spaces than the pool's."""
-    random = np.random.default_rng(identities.seed_for(Stream.ACTING))
-    recorders = count()
-    greedy = pool.in_evaluation and config.evaluation.greedy
-    mapper = None
-    if pool.spec.agents is not None:
-        mapper = PolicyMapper(config, pool.spec, in_evaluation=pool.in_evaluation)
-
-    def new_recorder(spec: EnvSpec, slots: int) -> Recorder:
-        # The ids of one recorder count up from a random start, so they differ from all others.
-        first_id = derive_seed(identities.seed_for(Stream.EPISODE_IDS), next(recorders)) << 32
-        episodes = CallbackEpisodes(spec, in_evaluation=pool.in_evaluation) if hooks.wants_episodes else None
-        return Recorder(spec.action, slots, first_id, pool.first_slot, episodes)
-
-    def new_collector(key: PolicyKey, weights: Weights, version: int, slots: int) -> PolicyCollector:
-        explores = not greedy or (mapper is not None and mapper.is_random(key))
-        recorder = new_recorder(weights.spec, slots)
-        return PolicyCollector(key, weights, version, recorder, thread, random if explores else None)
-
-    with WorkerThread("inference") as worker, closing(InferenceThread(config, worker)) as thread:
-        collector: Collector
-        if mapper is None:
-            weights = _single_agent_weights(policies, pool)
-            collector = new_collector(SINGLE_POLICY, weights, policies.version, pool.size)
-        else:
-            recorder = new_recorder(pool.spec, pool.size)
-            collector = MultiAgentCollector(pool, recorder, mapper, policies, new_collector)
-        runner = runner_class(config)(config, pool, collector, policies, hooks)
-        try:
-            yield runner
-        finally:
-            with anyio.move_on_after(_LAST_CALLBACKS_S, shield=True):
-                await runner.close()
-
-
-def runner_class(config: Config) -> type[Runner]:
-    found = load("runners.runner_class", config.runners.runner_class or Runner)
-    if not (isinstance(found, type) and issubclass(found, Runner)):
-        raise ConfigError(f"runners.runner_class = {found!r:.80}: expected a subclass of asyncrl.Runner")
-    return found
-
-
-def check_single_agent(config: Config) -> None:
-    if config.multi_agent != MultiAgent() or config.evaluation.opponent:
-        raise ConfigError(
-            "[multi_agent] and evaluation.opponent need a PettingZoo env, and this one has one agent"
-        )
-
-
-def _single_agent_weights(policies: PolicyWeights, pool: EnvPool) -> Weights:
-    if SINGLE_POLICY not in policies.weights or policies.roles:
-        raise ConfigError(
-            "the env has one agent, and the policies are a multi-agent run's: pick one by its name"
-        )
-    if difference := pool.traits.mismatch(pool.spec, policies.weights[SINGLE_POLICY].spec):
-        raise ConfigError(f"the env does not suit the policy: {difference}")
-    return policies.weights[SINGLE_POLICY]
-
-
-class RunnerHandle(Protocol):
-    """A working runner's envs, as the rest of the run sees them: an `EnvPool`, or a proxy for one."""
-
-    @property
-    def spec(self) -> EnvSpec: ...
-
-    @property
-    def traits(self) -> EnvTraits: ...
-
-    @property
-    def healthy(self) -> int: ...
-
-    @property
-    def is_idle(self) -> bool: ...
-
-    def slots(self) -> list[SlotStatus]: ...
-
-    async def call_envs(self, call: EnvCall) -> list[Any]: ...
-
-
-@dataclass
-class RunnerChannels:
-    """All that one training runner is connected to."""
-
-    policies: Latest[PolicyWeights]
-    rate_limiter: RateLimiter
-    queue: Channel[EncodedRollout]
-    gate: Gate
-    listener: EpisodeListener
-    hooks: Hooks
-    emit: Callable[[Event], None]
-    join: Callable[[RunnerHandle], AbstractContextManager[None]]
-    """Entered once the first env is built, and left when the runner stops or fails."""
-    busy: Stopwatch
-    sent: int = 0
-
-
-async def run_training_runner(
-    config: Config, launcher: Launcher, envs: EnvIdentities, channels: RunnerChannels
-) -> None:
-    """Open a training runner and its envs, and run it until it is cancelled or fails."""
-    async with open_pool(config, envs, launcher, channels.emit) as pool:
-        pool.allow_interruptions()
-        with channels.join(pool):
-            policies = await channels.policies.get()
-            async with open_pool_runner(config, envs, pool, policies, channels.hooks) as runner:
-                runner.listener = channels.listener
-                try:
-                    await _training_loop(runner, channels)
-                finally:
-                    channels.busy.set(False)
-
-
-async def _training_loop(runner: Runner, channels: RunnerChannels) -> None:
+async def training_loop(runner: Runner, channels: RunnerChannels) -> None:
     recorder, limiter, gate = runner.recorder, channels.rate_limiter, channels.gate
     as_episodes = channels.hooks.wants("on_sample_end")
     with limiter.register(runner.pool.wake) as steps:

@@ -11,7 +11,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.policies.mapping import RANDOM, PolicyMapper, only_matching, policy_seed
 from asyncrl.policies.policy import Policy
 from asyncrl.policies.weights import SINGLE_POLICY, Opponent, PolicyKey, PolicySpec, PolicyWeights, Weights
-from asyncrl.runners.runner import check_single_agent
+from asyncrl.runners.factory import check_single_agent
 from asyncrl.runs.checkpoints.conversion import policies_from
 from asyncrl.runs.checkpoints.files import find_checkpoint
 

@@ -30,10 +30,11 @@ from asyncrl.policies.weights import PolicyWeights
 from asyncrl.remote import cluster
 from asyncrl.remote.dispatcher import Dispatcher, OpenLink
 from asyncrl.remote.processes import open_process
+from asyncrl.runners.channels import RunnerChannels, RunnerHandle
 from asyncrl.runners.collector import EncodedRollout
+from asyncrl.runners.factory import run_training_runner, runner_class
 from asyncrl.runners.playback import check_recording, play_back
 from asyncrl.runners.rate_limiter import RateLimiter
-from asyncrl.runners.runner import RunnerChannels, RunnerHandle, run_training_runner, runner_class
 from asyncrl.runs.episode_stats import EpisodeStats
 from asyncrl.seeding import Stream, derive_seed
 

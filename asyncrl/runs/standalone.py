@@ -17,7 +17,7 @@ from asyncrl.evaluation.evaluator import Evaluator
 from asyncrl.evaluation.round import EvaluationObservers
 from asyncrl.events import EvaluationResult, Event
 from asyncrl.policies.weights import PolicyWeights
-from asyncrl.runners.runner import open_pool_runner
+from asyncrl.runners.factory import open_pool_runner
 from asyncrl.runners.sampling import Sampler
 from asyncrl.runs.initial_policies import evaluation_opponents, initial_policies
 

@@ -13,6 +13,7 @@ import torch
 
 import asyncrl
 from asyncrl.compute import compiler, layers
+from asyncrl.compute.backend import TracedStep
 from asyncrl.compute.compiler import Compiler
 from asyncrl.compute.executor import Executor
 from asyncrl.compute.tracing import trace
@@ -140,11 +141,11 @@ def test_it_compiles_only_where_a_run_would_gain(eager_s, idle_s, seconds_left, 
     monkeypatch.setattr(compiler, "CompilerProcess", lambda *_, gives_way: started.append(gives_way))
     monkeypatch.setattr(compiler, "free_bytes", lambda: 1e12)
     automatic = Compiler(pytest.fail, is_forced=False, waits=False)
-    automatic.note_eager_step(time.monotonic() - eager_s)
+    automatic.note_eager_step(eager_s)
     automatic.seconds_left, now = seconds_left, time.monotonic() + idle_s
     monkeypatch.setattr(time, "monotonic", lambda: now)
     _, found = trace(lambda minibatch: {"sum": weight.add_(minibatch["x"]).sum()}, {"x": torch.ones(2)})
-    assert (next(automatic.compile(found, is_parallel=False)), started) == (None, gives_way)
+    assert (next(automatic.compile(TracedStep(None, {}, found, [], False))), started) == (None, gives_way)
 
 
 @pytest.mark.parametrize(
@@ -190,7 +191,7 @@ def test_the_first_compiled_step_is_checked_and_a_bad_one_leaves_no_mark(fault, 
         return {"first": minibatch["x"][0]}
 
     with waiting_compiler(events) as forced:
-        monkeypatch.setattr(forced, "compile", lambda *_, **__: iter([compiled]))
+        monkeypatch.setattr(forced, "compile", lambda _: iter([compiled]))
         executor = Executor(forced)
         metrics = [executor.run(step, {"x": torch.full((2,), 1.0 * x)})["first"] for x in range(6)]
     assert (metrics, weight.tolist()) == ([0, 1, 2, 3, 4, 5], [15, 15])

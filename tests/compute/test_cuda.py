@@ -307,3 +307,18 @@ def test_eval_keeps_to_the_runs_device_if_it_is_there(trained_on, gpus, used, co
     monkeypatch.setattr(torch.cuda, "set_device", claimed.append)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     assert (command("eval", "run", "--episodes", "1")[0], len(claimed)) == (0, used)
+
+
+def test_a_runner_process_captures_nothing_beside_a_users_algorithm(graphs):
+    settings = config("CartPole-v1", {"name": Counting}, 4, device="cuda", runners={"placement": "process"})
+    sent = Dispatcher(settings, Launchers(settings).training, None)._config
+    batched = BatchedPolicy(asyncrl.Policy.restore(learner_for("ppo").policy.snapshot()), 1)
+
+    def act():
+        InferenceThread(sent, None).adopt(batched, may_capture=True)
+        for _ in range(8):
+            batched.act(np.arange(1), {"observation": np.ones((1, 1), "f")}, np.ones((1, 2), bool), None)
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(act).result()
+    assert not graphs

@@ -30,10 +30,10 @@ _POLL_S = 0.25
 _CLOSE_S = 3.0
 
 
-def main() -> None:
-    control = socket.socket(fileno=int(sys.argv[1]))
+def main(control_socket: str, package_file: str) -> None:
+    control = socket.socket(fileno=int(control_socket))
     control.set_inheritable(False)
-    with os.fdopen(int(sys.argv[2]), "rb") as file:
+    with os.fdopen(int(package_file), "rb") as file:
         package = file.read()
     del sys.argv[1:]
     ignore_lost_output()

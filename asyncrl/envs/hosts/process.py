@@ -14,6 +14,7 @@ from typing import ClassVar
 import msgspec
 import psutil
 
+from asyncrl.child_python import main_arguments
 from asyncrl.envs.hosts import messages
 from asyncrl.envs.hosts.host import OnReport
 from asyncrl.envs.hosts.logs import HostLog
@@ -25,8 +26,6 @@ _SERVER_EXIT_S = 4.0
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 # Otherwise `torch.cuda.is_available()` on the env's import would leave CUDA unusable in every fork.
 _FORK_SAFE_CUDA = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
-# Not `-m`, and not multiprocessing: the user's script is never run again, so it needs no main guard.
-_START = "import sys; sys.path[:] = sys.argv[3:]; from asyncrl.envs.hosts.fork_server import main; main()"
 
 
 class ForkServer:
@@ -44,9 +43,9 @@ class ForkServer:
             file.write(package)
             file.seek(0)
             descriptors = (theirs.fileno(), file.fileno())
-            arguments = map(str, (*descriptors, *(folder / entry for entry in sys.path)))
+            arguments = main_arguments("asyncrl.envs.hosts.fork_server", *descriptors, folder=folder)
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _START, *arguments],
+                [sys.executable, "-u", *arguments],
                 cwd=folder,
                 pass_fds=descriptors + self.held_open,
                 stdin=subprocess.DEVNULL,
