@@ -126,26 +126,64 @@ def test_no_compiler_outlives_a_trainer_that_is_killed(stuck_compiler):
     wait_until(lambda: not any(map(is_running, pids)))
 
 
+def traced_step(size=2, *, is_parallel=False):
+    weight = torch.zeros(size)
+    _, found = trace(lambda minibatch: {"sum": weight.add_(minibatch["x"]).sum()}, {"x": torch.ones(size)})
+    return TracedStep(None, {}, found, [], is_parallel)
+
+
 @pytest.mark.parametrize(
-    ("eager_s", "idle_s", "seconds_left", "gives_way"),
+    ("eager_s", "idle_s", "seconds_left", "free_bytes", "gives_way"),
     [
-        (4, 0, (999, 999), []),
-        (6, 20, (999, 999), []),
-        (6, 2, (30, 30), []),
-        (6, 2, (0, 999), [True]),
-        (6, 2, (999, 999), [False]),
+        (4, 0, (999, 999), 1e12, []),
+        (6, 20, (999, 999), 1e12, []),
+        (6, 2, (30, 30), 1e12, []),
+        (6, 2, (999, 999), 1e9, []),
+        (6, 2, (0, 999), 1e12, [True]),
+        (6, 2, (999, 999), 1e12, [False]),
     ],
 )
-def test_it_compiles_only_where_a_run_would_gain(eager_s, idle_s, seconds_left, gives_way, monkeypatch):
-    started, weight = [], torch.zeros(2)
+def test_it_compiles_only_where_a_run_would_gain(
+    eager_s, idle_s, seconds_left, free_bytes, gives_way, monkeypatch
+):
+    started = []
     monkeypatch.setattr(compiler, "CompilerProcess", lambda *_, gives_way: started.append(gives_way))
-    monkeypatch.setattr(compiler, "free_bytes", lambda: 1e12)
+    monkeypatch.setattr(compiler, "free_bytes", lambda: free_bytes)
     automatic = Compiler(pytest.fail, is_forced=False, waits=False)
     automatic.note_eager_step(eager_s)
     automatic.seconds_left, now = seconds_left, time.monotonic() + idle_s
     monkeypatch.setattr(time, "monotonic", lambda: now)
-    _, found = trace(lambda minibatch: {"sum": weight.add_(minibatch["x"]).sum()}, {"x": torch.ones(2)})
-    assert (next(automatic.compile(TracedStep(None, {}, found, [], False))), started) == (None, gives_way)
+    assert (next(automatic.compile(traced_step())), started) == (None, gives_way)
+
+
+def test_another_program_or_other_tools_give_another_key(monkeypatch):
+    keys = []
+    monkeypatch.setattr(compiler, "CompilerProcess", lambda _, key, *__, **___: keys.append(key))
+    monkeypatch.setattr(compiler, "_environment", compiler._environment.__wrapped__)
+
+    def key_of(step):
+        next(Compiler(pytest.fail, is_forced=True, waits=False).compile(step))
+        return keys[-1]
+
+    assert key_of(traced_step()) == key_of(traced_step())
+    key_of(traced_step(3))
+    key_of(traced_step(is_parallel=True))
+    for owner, name, value in [
+        (torch, "__version__", "2.0.0"),
+        (torch.cpu, "get_capabilities", dict),
+        (os, "environ", {**os.environ, "CXX": "another"}),
+    ]:
+        monkeypatch.setattr(owner, name, value)
+        key_of(traced_step())
+    assert len(set(keys)) == 6
+
+
+def test_policies_that_share_a_compiler_say_each_thing_once():
+    events = []
+    with waiting_compiler(events) as forced:
+        for problem in (None, None, "first", "second"):
+            forced.report(problem)
+    assert [event.message.split()[-1] for event in events] == ["compiled", "first"]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from asyncrl.compute.tensors import to_tensors
 from asyncrl.envs.spaces import describe
 from asyncrl.envs.validation import flat_mask
 from asyncrl.policies import networks
+from asyncrl.policies.batched import BatchedPolicy
 from asyncrl.policies.networks import Cnn
 from asyncrl.policies.weights import PolicySpec
 from tests import toys
@@ -170,3 +171,19 @@ def test_many_images_are_encoded_in_parts_with_the_same_result(monkeypatch):
     network.encoder.parts[0].layers.register_forward_hook(lambda _, __, rows: sizes.append(len(rows)))
     torch.testing.assert_close(network(images), whole)
     assert sizes == [3, 3, 1]
+
+
+def test_acting_normalises_each_leaf_as_learning_does_and_with_the_weights_last_loaded():
+    space = Tuple([*OBSERVATIONS, Box(0, 1, (0,))], seed=0)
+    policy, random = policy_for(space, Discrete(2)), np.random.default_rng(0)
+    batched = BatchedPolicy(asyncrl.Policy.restore(policy.snapshot()), 5)
+    samples = [space.sample() for _ in range(5)]
+    columns = {leaf.name: np.stack([leaf.pick(s) for s in samples]) for leaf in policy.inputs.leaves}
+    for _ in range(2):
+        for buffer in policy.from_env.buffers():
+            buffer.numpy()[...] = random.normal(size=buffer.shape)
+        expected = to_tensors(columns) | policy.from_env(to_tensors(columns))
+        torch.testing.assert_close(to_tensors(policy.normalized(columns)), expected, rtol=0, atol=0)
+        batched.load(policy.snapshot())
+        outputs = batched.act(np.arange(5), columns, np.ones((5, 2), bool), None).outputs
+        np.testing.assert_array_equal(outputs, policy.network(expected))
