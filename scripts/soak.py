@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import math
 import sys
 import tempfile
 from collections import Counter
@@ -44,18 +45,24 @@ def usage():
 
 
 async def soak(seconds, run_dir):
+    """The time counts from when the step is compiled, since the compiler's memory comes and goes."""
     config = asyncrl.Config(
         env=make_env,
         run_dir=run_dir,
         runners={"num_envs": 32, "num_env_runners": 2, "envs_per_host": 8},
         faults={"step_timeout_s": 1, "reset_timeout_s": 1, "start_timeout_s": 2},
-        stop={"seconds": seconds},
+        algorithm={"compile": True},
+        stop={"seconds": 1e9},
     )
-    samples, faults = [], Counter()
+    samples, faults, began = [], Counter(), math.inf
     async with asyncrl.open_trainer(config) as trainer:
         async for event in trainer.events():
-            if event.type == "progress":
+            if event.type in ("note", "warning") and "compiled" in event.message:
+                began = event.time
+            elif event.type == "progress" and event.time > began:
                 samples.append(usage())
+                if event.time > began + seconds:
+                    trainer.stop()
             elif event.type == "env_fault":
                 faults[event.kind, event.phase] += event.count
         return await trainer.wait(), samples, faults
@@ -64,7 +71,10 @@ async def soak(seconds, run_dir):
 async def leaks(run_dir, rounds=8, batches=20):
     """What keeps growing in the trainer's own process: the runners, the learner and all around them."""
     config = asyncrl.Config(
-        env="FlakyCartPole-v1", run_dir=run_dir, algorithm={"epochs": 1}, stop={"seconds": 1e9}
+        env="FlakyCartPole-v1",
+        run_dir=run_dir,
+        algorithm={"epochs": 1, "compile": False},
+        stop={"seconds": 1e9},
     )
     async with asyncrl.open_trainer(config) as trainer:
         finder = LeakFinder()
