@@ -148,7 +148,10 @@ def _encoders_text(start: events.RunStart) -> str:
     leaves = defaultdict(list)
     for leaf, encoder in start.encoders.items():
         leaves[encoder].append(leaf)
-    lines = (f"  {shorten(', '.join(names), _LEAVES_WIDTH)}: {encoder}" for encoder, names in leaves.items())
+    lines = (
+        f"  {shorten(', '.join(names), _LEAVES_WIDTH, placeholder=f' ... ({len(names)} in all)')}: {encoder}"
+        for encoder, names in leaves.items()
+    )
     return "\n".join([f"{start.parameters:,} parameters", *lines])
 
 

@@ -18,6 +18,8 @@ from asyncrl_tui.process import MonitorProcess, has_terminal
 
 _SIGNAL_STATUS = 128
 _POLL_S = 0.1
+_REPEAT_S = 0.5
+"""A signal so soon after the first is no second request: `timeout` sends each one twice."""
 
 
 def train(config: Config, *, monitor: bool = False) -> int:
@@ -76,15 +78,17 @@ class _TrainCommand:
         """The first signal saves and ends the run. A second exits at once, and the hosts clean up."""
         under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
         hangup = [] if under_nohup else [signal.SIGHUP]
+        first_at = 0.0
         with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, *hangup) as signals:
             async for number in signals:
-                if self._status and number == signal.SIGHUP:
-                    continue  # a closing terminal and its shell each send one
+                # A closing terminal and its shell each send a SIGHUP.
+                if self._status and (number == signal.SIGHUP or time.monotonic() - first_at < _REPEAT_S):
+                    continue
                 if self._status:
                     if self._monitor is not None:
                         self._monitor.close()
                     os._exit(_SIGNAL_STATUS + number)
-                self._status = _SIGNAL_STATUS + number
+                self._status, first_at = _SIGNAL_STATUS + number, time.monotonic()
                 if self._trainer is None:
                     starting.cancel()
                 else:

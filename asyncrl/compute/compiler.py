@@ -56,7 +56,7 @@ class Compiler(Backend):
 
     def compile(self, step: TracedStep) -> Iterator[CompiledStep | None]:
         if step.trace.is_random:
-            raise RuntimeError("the step takes random numbers, other than from its minibatch")
+            raise RuntimeError("the step draws random numbers: put them in its minibatch instead")
         job = {"program": step.trace.program, "is_parallel": step.is_parallel}
         key = hashlib.sha256(repr((job, _environment())).encode()).hexdigest()[:32]
         while not (library := self._cache.find(key)):
@@ -65,6 +65,8 @@ class Compiler(Backend):
             if self._process is None and (self._is_forced or self._would_gain()):
                 is_sure = self._is_forced or self.seconds_left[0] >= _AMPLE_TIME_LEFT_S
                 self._process = CompilerProcess(self._cache, key, job, gives_way=not is_sure)
+                meanwhile = "waits" if self._waits else "goes on"
+                self._emit(Note(message=f"compiling the gradient step, while training {meanwhile}"))
             yield from self._pause()
             if self._process is not None and self._process.has_ended:
                 process, self._process = self._process, None

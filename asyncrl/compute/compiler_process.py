@@ -3,6 +3,7 @@
 import gc
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -22,16 +23,21 @@ class CompilerProcess:
     def __init__(self, cache: StepCache, key: str, job: object, *, gives_way: bool) -> None:
         """`job` has the arguments of `inductor.build`. If it `gives_way`, it runs when others idle."""
         cache.create()
-        with tempfile.TemporaryFile(dir=cache.folder) as file:  # a pipe would block until the child reads
+        # Not in the cache, whose path may have a space, which Inductor does not quote.
+        self._work = tempfile.TemporaryDirectory(prefix="asyncrl-compiler-", ignore_cleanup_errors=True)
+        with tempfile.TemporaryFile() as file:  # a pipe would block until the child reads
             pickle.dump(job, file)
             file.seek(0)
             self._process = subprocess.Popen(
-                [sys.executable, *main_arguments(__name__, cache.folder, key, file.fileno())],
+                [
+                    sys.executable,
+                    *main_arguments(__name__, cache.folder, key, file.fileno(), self._work.name),
+                ],
                 pass_fds=[file.fileno()],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                cwd=cache.folder,
+                cwd=self._work.name,
                 env={name: value for name, value in os.environ.items() if "INDUCTOR" not in name},
                 process_group=0,
             )
@@ -47,28 +53,31 @@ class CompilerProcess:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
         problem = self._process.communicate()[0].decode(errors="replace")
+        self._work.cleanup()
         status = self._process.returncode
         return f"the compiler's process ended with status {status}" if status else problem
 
 
-def main(folder: str, key: str, job_file: str) -> None:
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+def main(folder: str, key: str, job_file: str, work: str) -> None:
+    threading.Thread(target=_end_with_parent, args=(work,), daemon=True).start()
     gc.disable()  # which would take a sixth of the time
     report = os.dup(1)
     os.dup2(2, 1)
     try:
         cache = StepCache(Path(folder))
-        with cache.writing() as work, os.fdopen(int(job_file), "rb") as job:
+        with cache.writing(), os.fdopen(int(job_file), "rb") as job:
             if not cache.find(key):  # another run may have just compiled it
-                os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TMPDIR"] = str(work)
+                os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TMPDIR"] = work
                 from asyncrl.compute.inductor import build
 
                 cache.add(key, build(**pickle.load(job)))
     except Exception as error:
-        os.write(report, " ".join(f"{type(error).__name__}: {error}".split())[:_MOST_CHARACTERS].encode())
+        message = str(error).rpartition("\nOutput:")[2]  # after a C++ compiler's long command line
+        os.write(report, " ".join((message or repr(error)).split())[:_MOST_CHARACTERS].encode())
     os._exit(0)
 
 
-def _end_with_parent() -> None:
+def _end_with_parent(work: str) -> None:
     os.read(0, 1)
+    shutil.rmtree(work, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._inductor import aot_compile, cpp_builder, ir, lowering, mkldnn_ir
+from torch._inductor import aot_compile, cpp_builder, exc, ir, lowering, mkldnn_ir
 from torch.overrides import TorchFunctionMode
 
 from asyncrl.compute.tracing import Layout, Program
@@ -30,7 +30,10 @@ def build(program: Program, *, is_parallel: bool) -> Path:
     def example(layout: Layout) -> Tensor:
         return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype)
 
-    cpp_builder.get_cpp_compiler()  # raises at once if there is none
+    try:
+        cpp_builder.get_cpp_compiler()
+    except exc.InvalidCxxCompiler:
+        raise RuntimeError("no C++ compiler works: install g++, or name one in CXX") from None
     if hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         lowering.lowerings[torch.ops.mkldnn._linear_pointwise.default] = _onednn_with_changing_weights
     columns = [torch.empty(_EXAMPLE_STEPS, *layout.shape, dtype=layout.dtype) for layout in program.columns]

@@ -29,7 +29,7 @@ class StepCache:
         """Raises `OSError` if the folder cannot be made, or if others could write to it."""
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
         if not self._is_private():
-            raise PermissionError(f"other users can write to {self.folder}")
+            raise PermissionError(f"other users can write to {self.folder}: make it yours alone")
 
     @property
     def is_empty(self) -> bool:
@@ -48,25 +48,20 @@ class StepCache:
         return None
 
     @contextmanager
-    def writing(self) -> Iterator[Path]:
-        """Wait until no other process is writing, and give an empty folder to work in."""
+    def writing(self) -> Iterator[None]:
+        """Wait until no other process is writing."""
         with (self.folder / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            work = self.folder / "work"
-            shutil.rmtree(work, ignore_errors=True)  # what a compiler that was killed has left
-            work.mkdir(exist_ok=True)
-            try:
-                yield work
-            finally:
-                shutil.rmtree(work, ignore_errors=True)
+            yield
 
     def add(self, key: str, library: Path) -> None:
-        """While `writing`, move a library in from there. Those that were used least recently make room."""
+        """While `writing`, copy a library in. Those that were used least recently make room."""
         room = _MOST_BYTES - library.stat().st_size
         for path in sorted(self.folder.glob("*.so"), key=lambda path: -path.stat().st_mtime):
             if (room := room - path.stat().st_size) < 0:
                 path.unlink()
-        library.replace(self.folder / _name(key, library))
+        part = shutil.copyfile(library, self.folder / "part")
+        part.replace(self.folder / _name(key, library))
 
     def _is_private(self) -> bool:
         try:

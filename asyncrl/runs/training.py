@@ -160,11 +160,13 @@ class Training:
 
     async def _update_loop(self, background: TaskGroup) -> None:
         runners, total = self.runner_group, self._plan.batches
-        has_reported = False
+        has_reported, warm_up = False, (0, 0.0)
         for number in itertools.count(1) if total is None else range(1, total + 1):
             await self.learner.train_on_next_batch(runners.queue, runners.gate, self._recordings.add)
-            if self.learner.compiler:
-                self.learner.compiler.seconds_left = self._seconds_left(number)
+            if not self._reporter.has_updated:
+                warm_up = number, self._clock.seconds
+            elif self.learner.compiler:
+                self.learner.compiler.seconds_left = self._seconds_left(number, *warm_up)
             runners.policies.publish(self.learner.state.policies)
             runners.rate_limiter.advance()
             await self._run.hooks.fire("on_update_end", self._reporter.update())
@@ -176,10 +178,12 @@ class Training:
             self._evaluations.start_if_due(background, self.learner.state)
         self.stop("env_steps")
 
-    def _seconds_left(self, batches: int) -> tuple[float, float]:
-        """At least and at most, at the speed of the batches so far."""
+    def _seconds_left(self, batches: int, warm_up_batches: int, warm_up_s: float) -> tuple[float, float]:
+        """At least and at most, at the speed of the batches since the warm-up, which is far quicker."""
         seconds, stop = self._clock.seconds, self._plan.config.stop
-        most = min(stop.seconds or math.inf, seconds * (self._plan.batches or math.inf) / batches) - seconds
+        batch_s = (seconds - warm_up_s) / (batches - warm_up_batches)
+        batches_left = (self._plan.batches or math.inf) - batches
+        most = min((stop.seconds or math.inf) - seconds, batch_s * batches_left)
         return most if stop.episode_return is stop.eval_return is None else 0.0, most
 
     async def _handle_command(self, command: Command) -> None:

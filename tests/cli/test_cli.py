@@ -90,13 +90,18 @@ def test_an_env_that_raises_shows_its_traceback(verb, command):
 
 
 @pytest.mark.parametrize(
-    "numbers", [["SIGINT"], ["SIGTERM"], ["SIGKILL"], ["SIGINT", "SIGINT"]], ids=" ".join
+    "numbers",
+    [["SIGINT"], ["SIGTERM"], ["SIGKILL"], ["SIGINT", "SIGINT"], ["SIGTERM", "SIGTERM"]],
+    ids=" ".join,
 )
 def test_a_signal_leaves_nothing_behind(numbers, ledger):
+    """The second SIGINT comes late and is meant. The second SIGTERM is a repeat, as `timeout` sends."""
     stall = '[{kind = "stall", slots = [1], at_call = 2}]'
     flags = ["--env-config.ledger", ledger, "--env-config.faults", stall, "--runners.num-envs", "2", *QUICK]
     flags += ["--stop.env-steps", "1e9", "--evaluation.interval-steps", "0"]
-    process = start("-m", "asyncrl", "train", "tests.toys:faulty_parent", *flags, start_new_session=True)
+    repeat_s = 0 if numbers[0] == "SIGINT" else 60
+    code = f"import asyncrl.cli.train as train; train._REPEAT_S = {repeat_s}; import asyncrl.__main__"
+    process = start("-c", code, "train", "tests.toys:faulty_parent", *flags, start_new_session=True)
     wait_until(lambda: logged("progress"))
     descendants = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
     os.killpg(process.pid, getattr(signal, numbers[0]))
@@ -109,7 +114,7 @@ def test_a_signal_leaves_nothing_behind(numbers, ledger):
     assert len(descendants) == 1 + 2 * 3
     wait_until(lambda: not any(map(is_running, descendants)), timeout_s=5)
     assert len(toys.read_ledger(ledger, "close")) == 2
-    if numbers in (["SIGINT"], ["SIGTERM"]):
+    if numbers in (["SIGINT"], ["SIGTERM"], ["SIGTERM", "SIGTERM"]):
         summary = json.loads(Path("run/summary.json").read_text())
         assert (summary["stop_reason"], summary["updates"]) == ("signal", asyncrl.load_policy("run").version)
 

@@ -55,7 +55,10 @@ def test_compiled_steps_give_the_result_of_eager_ones(monkeypatch):
             for batch in range(3):
                 train(learner, 23, env_steps=23 * batch)
             results.append(weights_of(learner) | learner.metrics)
-    assert [event.message for event in events] == ["gradient steps now run compiled"]
+    assert [event.message for event in events] == [
+        "compiling the gradient step, while training waits",
+        "gradient steps now run compiled",
+    ]
     assert (calls.count(None), calls.count(forced)) == (17, 3)
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
 
@@ -81,6 +84,7 @@ def test_a_deterministic_run_gives_the_same_weights_with_a_cold_cache_and_a_warm
         is_compiled = any("compiled" in note["message"] for note in logged("note", run_dir))
         return is_compiled, asyncrl.load_policy(run_dir).snapshot().state
 
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("my caché").absolute()))
     cold = weights("cold")
     monkeypatch.setattr(compiler, "CompilerProcess", None)
     monkeypatch.setattr(compiler, "_TRACE_AFTER_S", 0)
@@ -101,7 +105,7 @@ def test_without_a_compiler_the_run_goes_on_and_says_so_once(monkeypatch):
     config = small("scripts.examples.two_cartpoles:TwoCartPoles", deterministic=True, **settings)
     assert asyncrl.run(config).updates == 4
     [warning] = logged("warning")
-    assert "cannot be compiled" in warning["message"] and "C++ compiler" in warning["message"]
+    assert "cannot be compiled" in warning["message"] and "install g++" in warning["message"]
 
 
 @pytest.mark.anyio
@@ -110,9 +114,10 @@ async def test_training_goes_on_while_it_compiles_and_its_end_ends_the_compiler(
         small(toys.Constant, algorithm={"compile": True}, stop=FOREVER)
     ) as trainer:
         pid, version = await until(stuck_compiler), trainer.policy.version
+        work = Path(psutil.Process(pid).cwd())
         await until(lambda: trainer.policy.version > version + 3)
     await until(lambda: not is_running(pid))
-    assert messages("warning") == ""
+    assert (messages("warning"), work.exists()) == ("", False)
 
 
 def test_no_compiler_outlives_a_trainer_that_is_killed(stuck_compiler):
@@ -120,10 +125,11 @@ def test_no_compiler_outlives_a_trainer_that_is_killed(stuck_compiler):
     with start("-m", "asyncrl", "train", "CartPole-v1", *flags) as trainer:
         try:
             pid = wait_until(stuck_compiler)
-            pids = pid, psutil.Process(pid).ppid()
+            pids, work = (pid, psutil.Process(pid).ppid()), Path(psutil.Process(pid).cwd())
         finally:
             trainer.send_signal(signal.SIGKILL)
     wait_until(lambda: not any(map(is_running, pids)))
+    assert not work.exists()
 
 
 def traced_step(size=2, *, is_parallel=False):
@@ -149,7 +155,7 @@ def test_it_compiles_only_where_a_run_would_gain(
     started = []
     monkeypatch.setattr(compiler, "CompilerProcess", lambda *_, gives_way: started.append(gives_way))
     monkeypatch.setattr(compiler, "free_bytes", lambda: free_bytes)
-    automatic = Compiler(pytest.fail, is_forced=False, waits=False)
+    automatic = Compiler(print, is_forced=False, waits=False)
     automatic.note_eager_step(eager_s)
     automatic.seconds_left, now = seconds_left, time.monotonic() + idle_s
     monkeypatch.setattr(time, "monotonic", lambda: now)
@@ -162,7 +168,7 @@ def test_another_program_or_other_tools_give_another_key(monkeypatch):
     monkeypatch.setattr(compiler, "_environment", compiler._environment.__wrapped__)
 
     def key_of(step):
-        next(Compiler(pytest.fail, is_forced=True, waits=False).compile(step))
+        next(Compiler(print, is_forced=True, waits=False).compile(step))
         return keys[-1]
 
     assert key_of(traced_step()) == key_of(traced_step())
@@ -256,3 +262,19 @@ def test_a_program_depends_on_what_the_step_does_and_not_on_its_values():
 
     assert program(0) == program(1, learning_rate=0.1, clip=0.3)
     assert program(0) not in (program(0, value_coef=0.7), program(0, minibatch_size=4))
+
+
+def test_the_time_left_is_judged_by_the_batches_after_the_warm_up(monkeypatch):
+    estimates, sizes = [], {"batch_steps": 4, "warmup_steps": 400, "batch_size": 8}
+
+    class Slow(asyncrl.ReplayAlgorithm):
+        def step(self, minibatch):
+            time.sleep(0.1)
+            estimates.append(self.setup.compiler.seconds_left[0])
+            return {}
+
+    algorithm = {"name": Slow, "updates_per_step": 0.25, **sizes}
+    asyncrl.run(
+        asyncrl.Config(env=toys.Constant, run_dir="run", algorithm=algorithm, stop={"env_steps": 444})
+    )
+    assert (estimates[0], estimates[1] >= 10 * 0.1) == (0, True)

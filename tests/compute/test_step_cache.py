@@ -1,5 +1,6 @@
 import os
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -14,9 +15,9 @@ def cache():
 
 
 def add(cache, key, content=b"code"):
-    with cache.writing() as work:
-        (work / "new.so").write_bytes(content)
-        cache.add(key, work / "new.so")
+    Path(f"{key}.so").write_bytes(content)
+    with cache.writing():
+        cache.add(key, Path(f"{key}.so"))
     return cache.find(key)
 
 
@@ -46,12 +47,11 @@ def test_those_used_least_recently_make_room(cache, monkeypatch):
 
 
 def test_writers_take_turns_and_clear_up_after_one_that_was_killed(cache):
-    (cache.folder / "work").mkdir()
-    (cache.folder / "work" / "left.o").touch()
+    (cache.folder / "part").write_bytes(b"half of some longer code")
     second = threading.Thread(target=add, args=(StepCache(), "a"))
-    with cache.writing() as work:
+    with cache.writing():
         second.start()
         second.join(0.1)
-        assert (list(work.iterdir()), cache.find("a")) == ([], None)
+        assert cache.find("a") is None
     second.join()
-    assert cache.find("a") and not work.exists()
+    assert (cache.find("a").read_bytes(), (cache.folder / "part").exists()) == (b"code", False)
