@@ -234,8 +234,8 @@ class Learner:
             env_steps = self.state.env_steps
             updates = [self._learners[name].learn(c, env_steps, new_steps) for name, c in experience.items()]
         self.metrics = self._by_policy(lambda learner: learner.metrics)
-        if self._thread_count and not self._config.deterministic:
-            self._thread_count.note_batch()
+        if self._thread_count and self.compiler and not self._config.deterministic:
+            self._thread_count.note_batch(is_compiling=self.compiler.is_running)
         changed = list(experience)
         del joined, experience
         release()

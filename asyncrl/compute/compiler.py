@@ -44,6 +44,10 @@ class Compiler(Backend):
         self._cache = StepCache()
         self._may_be_cached = not self._cache.is_empty
 
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None and not self._process.has_ended
+
     def is_due(self, calls: int, seconds: float) -> bool:
         if self._is_forced or calls == 0:
             return calls > 0

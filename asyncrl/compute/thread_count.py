@@ -18,16 +18,23 @@ class ThreadCount:
 
     def __init__(self, most: int) -> None:
         """Call it in the learner's thread. It begins with the most."""
-        self._most = self._kept = most
-        self._kept_speed = 0.0
+        self._most, self._is_compiling = most, False
+        self._start()
+
+    def _start(self) -> None:
+        self._kept, self._kept_speed = self._most, 0.0
         self._trials: list[int] = []
         self._began, self._batches, self._windows = time.monotonic(), 0, 0
-        torch.set_num_threads(most)
+        torch.set_num_threads(self._most)
 
-    def note_batch(self) -> None:
+    def note_batch(self, *, is_compiling: bool) -> None:
+        """The compiler takes a core, so the search starts again when compiling begins and when it ends."""
         self._batches += 1
         seconds = time.monotonic() - self._began
-        if seconds >= _WINDOW_S and self._batches >= _WINDOW_BATCHES:
+        if is_compiling != self._is_compiling:
+            self._is_compiling = is_compiling
+            self._start()
+        elif seconds >= _WINDOW_S and self._batches >= _WINDOW_BATCHES:
             torch.set_num_threads(self._next(self._batches / seconds))
             self._began, self._batches = time.monotonic(), 0
 

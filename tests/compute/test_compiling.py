@@ -5,6 +5,7 @@ import signal
 import time
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -160,6 +161,17 @@ def test_it_compiles_only_where_a_run_would_gain(
     automatic.seconds_left, now = seconds_left, time.monotonic() + idle_s
     monkeypatch.setattr(time, "monotonic", lambda: now)
     assert (next(automatic.compile(traced_step())), started) == (None, gives_way)
+
+
+def test_a_compiler_runs_only_until_its_process_ends(monkeypatch):
+    process = SimpleNamespace(has_ended=False)
+    monkeypatch.setattr(compiler, "CompilerProcess", lambda *_, **__: process)
+    forced = Compiler(print, is_forced=True, waits=False)
+    seen = [forced.is_running]
+    next(forced.compile(traced_step()))
+    seen.append(forced.is_running)
+    process.has_ended = True
+    assert [*seen, forced.is_running] == [False, True, False]
 
 
 def test_another_program_or_other_tools_give_another_key(monkeypatch):
