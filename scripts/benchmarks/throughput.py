@@ -13,17 +13,25 @@ from workloads import WORKLOADS
 from asyncrl.machine import usable_cores
 
 
-def yardstick(name, options):
-    """A label, and a function that measures it."""
+def yardsticks(name, options):
+    """By label, a function that measures each."""
     against = WORKLOADS[name].against
-    if against == "peers":  # a first round finds the fastest
+    if against == "peers":
         peers = {f"SB3 x{count}": ("stable_baselines3", count) for count in sorted({1, usable_cores()})}
-        peers |= {"SBX": ("sbx", 1)} if name != "pong" else {}
-        runs = {label: partial(measure, peer_speed, name, options.seconds, *peers[label]) for label in peers}
-        return max(runs.items(), key=lambda item: item[1]())
+        peers = peers if name == "pong" else {"SBX": ("sbx", 1)} | peers
+        return {label: partial(measure, peer_speed, name, options.seconds, *peers[label]) for label in peers}
     if isinstance(against, str):
-        return against, partial(measure, asyncrl_speed, against, options.seconds, *options.flags)
-    return "limit", lambda: against
+        return {against: partial(measure, asyncrl_speed, against, options.seconds, *options.flags)}
+    return {"limit": lambda: against}
+
+
+def compare(name, options):
+    """The yardstick with the best median, and for each round our speed and that one's."""
+    ours = partial(measure, asyncrl_speed, name, options.seconds, *options.flags)
+    others = yardsticks(name, options)
+    rounds = [(ours(), {label: run() for label, run in others.items()}) for _ in range(options.rounds)]
+    fastest = max(others, key=lambda label: median(theirs[label] for _, theirs in rounds))
+    return fastest, [(speed, theirs[fastest]) for speed, theirs in rounds]
 
 
 def main():
@@ -35,11 +43,7 @@ def main():
     options, options.flags = parser.parse_known_args()
 
     for name in options.workloads:
-        label, theirs = yardstick(name, options)
-        pairs = [
-            (measure(asyncrl_speed, name, options.seconds, *options.flags), theirs())
-            for _ in range(options.rounds)
-        ]
+        label, pairs = compare(name, options)
         ratios, target = sorted(a / b for a, b in pairs), WORKLOADS[name].target
         ours, other = map(median, zip(*pairs, strict=True))
         verdict = (
