@@ -10,7 +10,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from asyncrl.compute.executor import Executor
-from asyncrl.compute.tensors import Tensors, cache_attributes, send, to_arrays, to_tensors
+from asyncrl.compute.tensors import Tensors, cache_attributes, to_arrays, to_tensors
 from asyncrl.envs.results import ValueCheck
 from asyncrl.envs.spaces import Space
 from asyncrl.envs.validation import BadData, find_mask, flat_mask, leaf_value
@@ -66,7 +66,8 @@ class BatchedPolicy:
             rows = len(next(iter(inputs.values())))
             # A graph has one shape, so each serves a range of sizes.
             padding = max(_FEWEST_ROWS, 1 << (rows - 1).bit_length()) - rows if executor.compiles else 0
-            sent = {name: _padded(send(column, device), padding) for name, column in inputs.items()}
+            # Not through pinned memory: that costs one more copy, and the result is waited for anyway.
+            sent = {name: _padded(column.to(device), padding) for name, column in inputs.items()}
             results = {name: column[:rows].cpu() for name, column in executor.run(forward, sent).items()}
             return results.pop(_OUTPUTS), results
 

@@ -11,7 +11,8 @@ from asyncrl.policies.heads import QHead
 class Atoms(nn.Module):
     def __init__(self, features, actions, support):
         super().__init__()
-        hidden = nn.Linear(features, 32), nn.BatchNorm1d(32), nn.ReLU()
+        # Before batch norm, a bias has only rounding errors for gradients, and Adam would follow those.
+        hidden = nn.Linear(features, 32, bias=False), nn.BatchNorm1d(32), nn.ReLU()
         logits = nn.Linear(32, actions * len(support)), nn.Unflatten(1, (actions, len(support)))
         self.log_probs = nn.Sequential(*hidden, *logits, nn.LogSoftmax(2))
         self.register_buffer("support", support)
