@@ -67,7 +67,8 @@ class AgentCodec:
     def unpack_action(self, packed: bytes) -> Any:
         if (action := self._unpacked.get(packed)) is None:
             row = np.frombuffer(packed, self._action)[0]
-            parts = {key: np.array(row[key]) if key in self._arrays else row[key] for key in row.dtype.names}
+            names = self._action.names or ()
+            parts = {key: np.array(row[key]) if key in self._arrays else row[key] for key in names}
             action = self.spec.action.nest(parts)
             if self._is_discrete:
                 self._unpacked[packed] = action

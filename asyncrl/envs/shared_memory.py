@@ -4,6 +4,7 @@ It is held in files that have no name, so nothing is left behind however the pro
 runner writes a host's commands only while the host is idle, and reads its results only then.
 """
 
+import ctypes
 import mmap
 import os
 import tempfile
@@ -26,6 +27,7 @@ IN_CREATE, IN_RESET, IN_STEP, IN_CLOSE = range(len(PHASES))
 NO_SEED = -1
 
 _CACHE_LINE = 64
+_MFD_CLOEXEC = 1
 _AGENT_BUFFER_BYTES = 64 << 20
 """Only the pages that are written to take memory."""
 
@@ -79,10 +81,15 @@ class SharedMemory:
 
 
 def _anonymous_file() -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("asyncrl")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
+    # Not `os.memfd_create`, which portable builds of Python lack even on Linux.
+    libc = ctypes.CDLL(None, use_errno=True)
+    if not hasattr(libc, "memfd_create"):
+        with tempfile.TemporaryFile() as file:
+            return os.dup(file.fileno())
+    descriptor: int = libc.memfd_create(b"asyncrl", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _map(descriptor: int, rows: int, columns: Sequence[tuple[tuple[int, ...], Any]]) -> list[Array]:

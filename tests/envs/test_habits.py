@@ -49,6 +49,12 @@ def test_a_factory_that_returns_one_object_is_refused(mode):
         asyncrl.run(small(quirks.same_object, runners={"env_mode": mode}))
 
 
+def test_two_envs_are_tried_together_on_a_python_built_without_memfd_create(monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    with pytest.raises(asyncrl.ConfigError, match="same"):
+        asyncrl.run(small(quirks.same_object, runners=HOSTED))
+
+
 def test_envs_that_disturb_each_other_do_not_share_a_host():
     summary = learned(quirks.StatePerProcess, runners=HOSTED, deterministic=False, evaluation={"duration": 4})
     assert summary.eval_return == 10

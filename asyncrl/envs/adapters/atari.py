@@ -19,7 +19,8 @@ class Atari(AtariVectorEnv):
         if render_mode not in (None, "rgb_array"):
             raise ConfigError("an Atari game cannot be shown in a window: record it with --video")
         super().__init__(**options)
-        self._frames = np.zeros((self.num_envs, *self.single_observation_space.shape), np.uint8)  # type: ignore[misc]
+        stack_shape: Any = self.single_observation_space.shape
+        self._frames = np.zeros((self.num_envs, *stack_shape), np.uint8)
 
     def step(self, actions: Any) -> Any:
         result = super().step(actions)
