@@ -222,8 +222,9 @@ def _registration(env_id: str) -> Registration | Callable[..., Any]:
         return found
     if env_id.startswith("ALE/") and "ale_py" not in sys.modules:
         raise ConfigError(f"env {env_id!r} needs the Atari extra: pip install ale-py")
-    if env_id.startswith(_PETTINGZOO_FAMILIES) and "pettingzoo" not in sys.modules:
-        raise ConfigError(f"env {env_id!r} needs the pettingzoo extra: pip install pettingzoo pygame-ce")
+    if env_id.startswith(_PETTINGZOO_FAMILIES) and not _pettingzoo_registries():
+        fix = 'pip install "pettingzoo>=1.28" pygame-ce'
+        raise ConfigError(f"env {env_id!r} needs the pettingzoo extra: {fix}")
     forms = ": name your own as module:Id-v0, module:factory or file.py:factory"
     raise ConfigError(f"unknown env {env_id!r}{suggest(env_id, list(gymnasium.registry)) or forms}")
 
@@ -241,12 +242,20 @@ def _find_id(env_id: str) -> Registration | None:
 
 def _pettingzoo_factory(env_id: str) -> Callable[..., Any] | None:
     """Its parallel form where it has one, which takes fewer calls."""
-    if "/" not in env_id or not importlib.util.find_spec("pettingzoo"):
+    if "/" not in env_id:
         return None
-    import pettingzoo  # an extra
-
-    for registry in (pettingzoo.parallel_registry, pettingzoo.aec_registry):
+    for registry in _pettingzoo_registries():
         if found := registry.get(re.sub(r"_(v\d+)$", r"-\1", env_id)):
             make: Callable[..., Any] = found.make
             return make
     return None
+
+
+def _pettingzoo_registries() -> list[Any]:
+    """There are none without PettingZoo, or before its version 1.28."""
+    if not importlib.util.find_spec("pettingzoo"):
+        return []
+    import pettingzoo  # an extra
+
+    has_ids = hasattr(pettingzoo, "parallel_registry")
+    return [pettingzoo.parallel_registry, pettingzoo.aec_registry] if has_ids else []

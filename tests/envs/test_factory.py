@@ -153,3 +153,12 @@ async def test_cheap_envs_share_hosts_and_slow_ones_do_not(step_s, hosts):
     async with asyncrl.open_trainer(small(Own, runners={"num_envs": 6}, stop=FOREVER)) as trainer:
         await until(lambda: trainer.policy.version)
         assert len(set(await trainer.call_envs("pid"))) in hosts
+
+
+@pytest.mark.parametrize(
+    ("env", "problem"), [("classic/tictactoe-v3", "pettingzoo>=1.28"), ("mine/Absent-v0", "unknown env")]
+)
+def test_an_id_gets_a_clear_error_beside_a_pettingzoo_that_has_no_ids(monkeypatch, env, problem):
+    monkeypatch.delattr("pettingzoo.parallel_registry")
+    with pytest.raises(asyncrl.ConfigError, match=problem):
+        asyncrl.run(small(env))
