@@ -190,7 +190,8 @@ class _Scale(nn.Module):
         if not self.count:
             mean[...], variance[...] = _robust_moments(sample)
         limit = np.where(variance > 0, _LIMIT * np.sqrt(variance), np.inf)
-        total, squares = np.zeros_like(mean), np.zeros_like(mean)
+        total: Array | float = 0.0
+        squares: Array | float = 0.0
         for block in _blocks(len(rows), mean.size):
             # NumPy reduces quickest along the axis that is contiguous, so that should be the longer one.
             values = column.take(rows[block], 0)
