@@ -171,7 +171,8 @@ class Learner:
             self.compiler = Compiler(emit, is_forced=is_forced, waits=config.deterministic)
         self._thread_count: ThreadCount | None = None
         self._learners: dict[str, PolicyLearner] = {}
-        self.state = state
+        noise_steps = config.algorithm.noise_steps or 1
+        self.state = replace(state, policies=replace(state.policies, noise_steps=noise_steps))
         """As of the last whole batch. One that is cancelled halfway leaves no mark on it."""
         for name, policy in policies.items():
             self._add_policy(name, policy)

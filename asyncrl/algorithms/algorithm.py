@@ -125,8 +125,9 @@ class Algorithm:
         return value
 
     def eval_mode(self) -> AbstractContextManager[None]:
-        """Puts the network and the registered modules in eval mode. Built-in ones act alike in both."""
-        return nullcontext() if self.is_built_in else self.part_registry.eval_mode()
+        """Puts the network and the registered modules in eval mode."""
+        has_modes = not self.is_built_in or self.policy.has_batch_norm
+        return self.part_registry.eval_mode() if has_modes else nullcontext()
 
     @property
     def wants_every_core(self) -> bool:

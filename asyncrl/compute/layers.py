@@ -26,16 +26,23 @@ _HAS_ONEDNN = _HAS_AVX512 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _MANY_PRODUCTS = 3_000_000
 _MANY_TANHS = 4096
 _MINUS_ONE = torch.tensor(-1.0)
+_NORM_EPSILON, _NORM_MOMENTUM = 1e-3, 0.01
 
 
 class Linear(nn.Linear):
     """Holds no values until `initialize` or `load_state_dict` gives it some."""
 
     def __init__(
-        self, inputs: int, outputs: int, gain: float = HIDDEN_GAIN, activation: str = "none"
+        self,
+        inputs: int,
+        outputs: int,
+        gain: float = HIDDEN_GAIN,
+        activation: str = "none",
+        *,
+        bias: bool = True,
     ) -> None:
         _check_room(inputs * outputs, copies=1)
-        super().__init__(inputs, outputs, dtype=torch.float32)
+        super().__init__(inputs, outputs, bias, dtype=torch.float32)
         self.gain, self.activation = gain, activation
 
     def forward(self, x: Tensor) -> Tensor:
@@ -52,13 +59,60 @@ class Conv2d(nn.Conv2d):
         pass
 
 
+class BatchNorm(nn.Module):
+    """Unlike torch's, it takes a batch of one row, and a trace sees its running statistics change."""
+
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(size, dtype=torch.float32))
+        self.bias = nn.Parameter(torch.zeros(size, dtype=torch.float32))
+        self.register_buffer("mean", torch.zeros(size, dtype=torch.float32))
+        self.register_buffer("variance", torch.ones(size, dtype=torch.float32))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            scale = self.weight * self.variance.rsqrt()
+            return torch.addcmul(self.bias - self.mean * scale, x, scale)
+        x, mean, inverse_std = torch.native_batch_norm(
+            x, self.weight, self.bias, None, None, training=True, momentum=0, eps=_NORM_EPSILON
+        )
+        for running, new in (self.mean, mean.detach()), (self.variance, inverse_std.detach() ** -2):
+            running.lerp_(new.where(new.isfinite(), running), _NORM_MOMENTUM)
+        return x
+
+
+class NormalizedLayer(nn.Module):
+    def __init__(self, inputs: int, outputs: int, activation: str, normalization: str) -> None:
+        super().__init__()
+        is_batch = normalization == "batch"
+        self.linear = Linear(inputs, outputs, bias=not is_batch)
+        self.norm = BatchNorm(outputs) if is_batch else nn.LayerNorm(outputs, dtype=torch.float32)
+        self._activation = activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _ACTIVATIONS[self._activation](self.norm(self.linear(x)))
+
+    @torch.no_grad()
+    def normalize_weights(self) -> None:
+        """Give each unit's weights a norm of 1. As they grew, Adam's steps would turn them ever less."""
+        self.linear.weight.div_(self.linear.weight.norm(dim=1, keepdim=True).clamp(min=1e-12))
+
+
 class Mlp(nn.Module):
     def __init__(self, inputs: int, outputs: int, model: Model, output_gain: float):
         """`model` must be resolved."""
         super().__init__()
         assert model.hidden is not None and model.activation is not None
         widths = [inputs, *model.hidden]
-        self.hidden = nn.ModuleList(Linear(a, b, activation=model.activation) for a, b in pairwise(widths))
+        self.hidden = nn.ModuleList(
+            Linear(a, b, activation=model.activation)
+            if model.normalization in (None, "none")
+            else NormalizedLayer(a, b, model.activation, model.normalization)
+            for a, b in pairwise(widths)
+        )
         self.output = Linear(widths[-1], outputs, output_gain)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -74,13 +128,21 @@ class Mlp(nn.Module):
 
 
 def initialize(network: nn.Module, seed: int) -> None:
-    """Give every layer of ours orthogonal weights and zero biases."""
+    """Give every layer of ours orthogonal weights, and most of them zero biases."""
     generator = torch.Generator().manual_seed(seed)
     for layer in network.modules():
         if isinstance(layer, Linear | Conv2d):
-            assert layer.bias is not None
             nn.init.orthogonal_(layer.weight, layer.gain, generator)
-            nn.init.zeros_(layer.bias)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+    for layer in normalized_layers(network):
+        layer.normalize_weights()
+        if layer.linear.bias is not None:  # with zeros, layer norm would hide how large an input is
+            nn.init.uniform_(layer.linear.bias, -1, 1, generator)
+
+
+def normalized_layers(network: nn.Module) -> list[NormalizedLayer]:
+    return [module for module in network.modules() if isinstance(module, NormalizedLayer)]
 
 
 def check_room_to_train(parameters: int) -> None:
@@ -97,7 +159,7 @@ def _check_room(parameters: int, copies: int) -> None:
         )
 
 
-def dense(x: Tensor, weight: Tensor, bias: Tensor, activation: str = "none") -> Tensor:
+def dense(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str = "none") -> Tensor:
     """`activation(x @ weight.T + bias)`."""
     if not (_HAS_ONEDNN and _suits_onednn(x, weight)):
         return _ACTIVATIONS[activation](linear(x, weight, bias))
@@ -127,7 +189,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor, activation: str) -> Tensor:
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
         outputs = _onednn(x, weight, bias, activation)
         context.save_for_backward(x, weight, outputs)
         context.activation = activation
@@ -136,7 +198,7 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, outputs = context.saved_tensors
-        for_x, for_weight, for_bias = (_is_wanted(node) for node, _ in context.next_functions)
+        for_x, for_weight, *for_bias = (_is_wanted(node) for node, _ in context.next_functions)
         product: Any = linear if torch.is_grad_enabled() else _onednn  # as for a gradient penalty
         if context.activation == "tanh":
             gradient = torch.ops.aten.tanh_backward.default(gradient, outputs)
@@ -144,7 +206,7 @@ class _Fused(torch.autograd.Function):
             gradient = torch.ops.aten.threshold_backward.default(gradient, outputs, 0)
         of_x = product(gradient, weight.T) if for_x else None
         of_weight = product(gradient.T, x.T) if for_weight else None
-        return of_x, of_weight, gradient.sum(0) if for_bias else None, None
+        return of_x, of_weight, gradient.sum(0) if any(for_bias) else None, None
 
 
 def _is_wanted(node: Any) -> bool:

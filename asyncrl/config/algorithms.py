@@ -22,7 +22,7 @@ class AlgorithmSettings(Section, frozen=True, kw_only=True):
     path = "algorithm"
     head: ClassVar[Any] = "stochastic"
     """What the policy's network puts out: one of `policies.heads`, or your own, named as any other part."""
-    usual: ClassVar[Mapping[str, tuple[Any, Any]]] = {"learning_rate": (1e-3, 2.5e-4)}
+    usual: ClassVar[Mapping[str, tuple[Any, Any]]] = {"learning_rate": (1e-3, 2.5e-4), "noise_steps": (1, 1)}
     """Defaults that depend on the env: without image observations, and with them."""
     least_batch_steps: ClassVar[int] = 2048
     batch_steps_per_env: ClassVar[int] = 32
@@ -44,6 +44,8 @@ class AlgorithmSettings(Section, frozen=True, kw_only=True):
     """Gradients with a larger norm are scaled down to this one."""
     clip_rewards: bool | None = None
     """Learn from rewards clipped to [-1, 1]; reported returns stay unclipped. Default: only for Atari."""
+    noise_steps: Annotated[int, Meta(ge=1, le=10_000)] | None = None
+    """The most steps for which an env keeps the noise that it explores with. 1 gives new noise each step."""
     max_policy_lag: Natural = 1
     """Batches allowed between acting and learning. 0 is strictly on-policy; 1 overlaps the two."""
     compile: bool | Literal["auto"] = "auto"
@@ -102,9 +104,16 @@ class AlgorithmSettings(Section, frozen=True, kw_only=True):
             if isinstance(points, tuple) and any(a[0] >= b[0] for a, b in pairwise(points)):
                 raise ConfigError(f"algorithm.{name} = {points}: the steps of a schedule must increase")
 
+    def defaults(self, *, images: bool) -> dict[str, Any]:
+        return {key: pair[images] for key, pair in self.usual.items()}
+
+    def model_defaults(self, *, images: bool) -> dict[str, Any]:
+        """Those of `[model]` that go before the head's. The settings must be resolved."""
+        return {"normalization": "none"}
+
     def resolved(self, *, images: bool, atari: bool, envs: int = 1, agents: int = 1) -> Self:
         """A copy with the defaults that depend on the env filled in."""
-        defaults = {key: pair[images] for key, pair in self.usual.items()} | {"clip_rewards": atari}
+        defaults = self.defaults(images=images) | {"clip_rewards": atari}
         defaults["batch_steps"] = self.batch_steps_for(envs, agents)
         if self.batch_steps is None:
             defaults["batch_steps"] = max(defaults["batch_steps"], getattr(self, "minibatch_size", 0) or 0)
@@ -127,9 +136,9 @@ class PPO(_ActorCritic, frozen=True, kw_only=True):
     """Proximal policy optimisation."""
 
     usual: ClassVar = {
+        **AlgorithmSettings.usual,
         "minibatch_size": (256, 256),
         "epochs": (10, 4),
-        "learning_rate": (1e-3, 2.5e-4),
         "entropy_coef": (0.0, 0.01),
     }
 
@@ -146,6 +155,7 @@ class IMPALA(_ActorCritic, frozen=True, kw_only=True):
     """An actor-critic that corrects for policy lag with V-trace, and uses each step once."""
 
     usual: ClassVar = {
+        **AlgorithmSettings.usual,
         "minibatch_size": (256, 512),
         "learning_rate": (1e-3, 5e-4),
         "entropy_coef": (0.005, 0.01),
@@ -166,24 +176,28 @@ class ReplaySettings(AlgorithmSettings, frozen=True, kw_only=True):
     """What every algorithm that learns from a replay buffer has."""
 
     usual: ClassVar[Mapping[str, tuple[Any, Any]]] = {
+        **AlgorithmSettings.usual,
         "learning_rate": (1e-3, 1e-4),
         "warmup_steps": (1000, 20_000),
         "buffer_steps": (1_000_000, 100_000),
+        "batch_size": (256, 256),
+        "updates_per_step": (1.0, 1.0),
+        "n_step": (1, 1),
     }
     least_batch_steps: ClassVar[int] = 128
     batch_steps_per_env: ClassVar[int] = 1
 
     anneal: bool = False
     max_grad_norm: Positive = 10.0
-    batch_size: Annotated[int, Meta(ge=1, le=65536)] = 256
+    batch_size: Annotated[int, Meta(ge=1, le=65536)] | None = None
     """Transitions per gradient step."""
-    updates_per_step: Annotated[float, Meta(gt=0, le=1000)] = 1.0
+    updates_per_step: Annotated[float, Meta(gt=0, le=1000)] | None = None
     """Gradient steps for each env step. Whichever side is faster waits for the other."""
     warmup_steps: Natural | None = None
     """Env steps of random actions before the first gradient step."""
     buffer_steps: Count | None = None
     """The transitions that the replay buffer holds."""
-    n_step: Annotated[int, Meta(ge=1, le=1000)] = 1
+    n_step: Annotated[int, Meta(ge=1, le=1000)] | None = None
     """Rewards that are summed before bootstrapping."""
     priority_exponent: Fraction = 0.0
     """Above 0, transitions with larger errors are sampled more often. 0.6 is usual."""
@@ -202,29 +216,43 @@ class DQN(ReplaySettings, frozen=True, kw_only=True):
         "buffer_steps": (100_000, 100_000),
         "epsilon": (((0, 1.0), (15_000, 0.02)), ((0, 1.0), (250_000, 0.01))),
         "target_interval": (128, 2000),
+        "batch_size": (128, 128),
+        "updates_per_step": (0.25, 0.25),
+        "n_step": (3, 3),
+        "noise_steps": (100, 1),
     }
     least_batch_steps: ClassVar = 512
 
     name: Part = "dqn"
     anneal: bool = True
-    batch_size: Annotated[int, Meta(ge=1, le=65536)] = 128
-    updates_per_step: Annotated[float, Meta(gt=0, le=1000)] = 0.25
-    n_step: Annotated[int, Meta(ge=1, le=1000)] = 3
     epsilon: Schedule | None = None
     """The share of actions that are random, after the warm-up."""
     target_interval: Count | None = None
     """Gradient steps between copies to the target network, give or take 15."""
+
+    def model_defaults(self, *, images: bool) -> dict[str, Any]:
+        return {"normalization": "none"} if images else {"normalization": "layer", "hidden": (128, 128)}
 
 
 class SAC(ReplaySettings, frozen=True, kw_only=True):
     """Soft actor-critic, with twin critics and a learned temperature."""
 
     head: ClassVar[Any] = "squashed"
-    usual: ClassVar = {**ReplaySettings.usual, "warmup_steps": (5000, 20_000)}
+    usual: ClassVar = {
+        **ReplaySettings.usual,
+        "warmup_steps": (5000, 20_000),
+        "atoms": (1, 1),
+        "full_size": (False, False),
+    }
     least_batch_steps: ClassVar = 64
 
     name: Part = "sac"
     max_grad_norm: Positive = 1000.0
+    atoms: Annotated[int, Meta(ge=1, le=1001)] | None = None
+    """The returns that each critic gives a probability for. 1 is a plain value."""
+    full_size: bool | None = None
+    """For a GPU or a very slow env: critics twice as wide as the actor. The defaults are then 101 atoms,
+    four layers of 256, and two updates for each step at a learning rate of 0.0003."""
     tau: Annotated[float, Meta(gt=0, le=1)] = 0.01
     """The share of the way that the target critics move at each gradient step."""
     initial_temperature: Annotated[float, Meta(gt=0, le=1000)] = 0.2
@@ -232,16 +260,23 @@ class SAC(ReplaySettings, frozen=True, kw_only=True):
     target_entropy: Annotated[float, Meta(ge=-1e6, le=1e6)] | None = None
     """The entropy that the temperature aims for. Default: minus the number of action dimensions."""
 
+    def defaults(self, *, images: bool) -> dict[str, Any]:
+        full = {"atoms": 101, "updates_per_step": 2, "learning_rate": 3e-4} if self.full_size else {}
+        return super().defaults(images=images) | full
+
+    def model_defaults(self, *, images: bool) -> dict[str, Any]:
+        hidden = (256,) * 4 if self.full_size else None
+        return {"normalization": "none" if self.atoms == 1 else "batch", "hidden": hidden}
+
 
 class BC(ReplaySettings, frozen=True, kw_only=True):
     """Behaviour cloning: the policy learns to take the actions of algorithm.recording."""
 
-    usual: ClassVar = {**ReplaySettings.usual, "warmup_steps": (0, 0)}
+    usual: ClassVar = {**ReplaySettings.usual, "warmup_steps": (0, 0), "updates_per_step": (0.02, 0.02)}
     least_batch_steps: ClassVar = 2048
 
     name: Part = "bc"
     anneal: bool = True
-    updates_per_step: Annotated[float, Meta(gt=0, le=1000)] = 0.02
 
     def check(self) -> None:
         super().check()

@@ -21,10 +21,14 @@ class Model(Section, frozen=True, kw_only=True):
     path = "model"
 
     hidden: tuple[Count, ...] | None = None
-    """Layer widths of each MLP. Default: [64, 64], or [] after a CNN alone. For sac it is [256, 256],
-    unless an observation and an action have 6 numbers or fewer between them."""
+    """Layer widths of each MLP. Default: [64, 64], or [] after a CNN alone. For dqn without images it is
+    [128, 128]. For sac it is [256, 256], unless an observation and an action have 6 numbers or fewer
+    between them."""
     activation: Literal["tanh", "relu", "elu", "silu"] | None = None
     """The activation of the MLPs. Default: tanh, or relu for dqn and sac."""
+    normalization: Literal["batch", "layer", "none"] | None = None
+    """What follows each hidden layer of the MLPs. Default: none; but layer for dqn without images, and
+    batch for sac with more than 1 atom."""
     initial_std: Annotated[float, Meta(gt=0, le=1000)] = 0.5
     """The deviation of continuous actions at the start, in units of half their range. sac does not use it."""
     normalize_observations: bool = True

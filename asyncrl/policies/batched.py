@@ -17,6 +17,7 @@ from asyncrl.envs.validation import BadData, find_mask, flat_mask, leaf_value
 from asyncrl.episodes.chunks import Array, Columns, take
 from asyncrl.policies.connectors import REWARD
 from asyncrl.policies.lstm import STATE
+from asyncrl.policies.noise import Noise
 from asyncrl.policies.weights import Weights
 
 if TYPE_CHECKING:
@@ -95,14 +96,12 @@ class BatchedPolicy:
         self._update_states(slots, {name: changed.pop(name) for name in changed.keys() & states.keys()})
         return changed | ({STATE: states[STATE]} if STATE in states else {})
 
-    def act(
-        self, slots: Array, inputs: Columns, masks: Array, random: np.random.Generator | None
-    ) -> PolicyOutput:
-        """With no `random`, the most likely actions."""
+    def act(self, slots: Array, inputs: Columns, masks: Array, noise: Noise | None) -> PolicyOutput:
+        """With no `noise`, the most likely actions."""
         policy = self.policy
         outputs, states = self._advance(to_tensors(self._normalized(inputs)))
         outputs = policy.distribution.masked(outputs, mask_tensor(masks))
-        samples = policy.choose(outputs, random)
+        samples = policy.choose(outputs, None if noise is None else noise.next(slots, policy.noise))
         if self._states:
             self._update_states(slots, to_arrays(states) | samples)
         actions = samples | (to_arrays(policy.to_env(to_tensors(samples))) if policy.to_env.steps else {})
@@ -129,7 +128,7 @@ class Player:
         self._batched = BatchedPolicy(policy, 1)
         self._spec = policy.spec
         self._check = ValueCheck(policy.spec)
-        self._random = np.random.default_rng()
+        self._noise = Noise(np.random.default_rng())
         self._mask_size = policy.spec.mask_size
 
     def reset(self) -> None:
@@ -157,7 +156,7 @@ class Player:
         if problems := self._check.problems(columns, rewards, masks, np.ones(1, bool)):
             raise BadData(problems[0])
         inputs = columns | self._batched.connect(_ONLY_SLOT, columns, rewards)
-        actions = self._batched.act(_ONLY_SLOT, inputs, masks, None if greedy else self._random).actions
+        actions = self._batched.act(_ONLY_SLOT, inputs, masks, None if greedy else self._noise).actions
         return spec.action.nest({name: column[0] for name, column in actions.items()})
 
 

@@ -31,12 +31,16 @@ class Distribution(nn.Module):
     def mode(self, outputs: Tensor, /) -> Tensor:
         raise NotImplementedError
 
-    def sample(self, outputs: Tensor, random: np.random.Generator, /) -> Array:
+    def noise(self, rows: int, random: np.random.Generator, /) -> Array:
+        """All that is random in a sample. The same noise may serve for several steps."""
+        return random.standard_normal((rows, self.size), "f")
+
+    def sample(self, outputs: Tensor, noise: Array, /) -> Array:
         raise NotImplementedError
 
-    def uniform(self, outputs: Tensor, random: np.random.Generator, /) -> Array:
+    def uniform(self, outputs: Tensor, noise: Array, /) -> Array:
         """Any action that is allowed, as in the warm-up."""
-        return random.uniform(-1, 1, self.mode(outputs).shape).astype("f")
+        return torch.from_numpy(noise / math.sqrt(2)).erf_().numpy()
 
     def log_prob(self, outputs: Tensor, samples: Tensor, /) -> Tensor:
         raise NotImplementedError
@@ -59,8 +63,8 @@ class Gaussian(Distribution):
     def mode(self, mean: Tensor) -> Tensor:
         return mean
 
-    def sample(self, mean: Tensor, random: np.random.Generator) -> Array:
-        samples: Array = mean.numpy() + np.exp(self.log_std.numpy()) * random.standard_normal(mean.shape, "f")
+    def sample(self, mean: Tensor, noise: Array) -> Array:
+        samples: Array = mean.numpy() + np.exp(self.log_std.numpy()) * noise
         return samples
 
     def log_prob(self, mean: Tensor, samples: Tensor) -> Tensor:
@@ -81,9 +85,11 @@ class Squashed(Distribution):
     def mode(self, outputs: Tensor) -> Tensor:
         return outputs.chunk(2, 1)[0].tanh()
 
-    def sample(self, outputs: Tensor, random: np.random.Generator) -> Array:
-        noise = torch.from_numpy(random.standard_normal((len(outputs), self.size // 2), "f"))
-        return self._unsquashed(outputs, noise)[0].tanh_().numpy()
+    def noise(self, rows: int, random: np.random.Generator) -> Array:
+        return random.standard_normal((rows, self.size // 2), "f")
+
+    def sample(self, outputs: Tensor, noise: Array) -> Array:
+        return self._unsquashed(outputs, torch.from_numpy(noise))[0].tanh_().numpy()
 
     def rsample(self, outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Samples that gradients pass through, given standard normal noise, and their log-probabilities."""
@@ -126,14 +132,15 @@ class Categorical(Distribution):
     def mode(self, logits: Tensor) -> Tensor:
         return self._by_action(logits).argmax(-1)
 
-    def sample(self, logits: Tensor, random: np.random.Generator) -> Array:
-        scores = self._by_action(logits).numpy()
-        samples: Array = (scores + random.gumbel(size=scores.shape)).argmax(-1)
+    def noise(self, rows: int, random: np.random.Generator) -> Array:
+        return random.gumbel(size=(rows, *self._shape))
+
+    def sample(self, logits: Tensor, noise: Array) -> Array:
+        samples: Array = (self._by_action(logits).numpy() + noise).argmax(-1)
         return samples
 
-    def uniform(self, logits: Tensor, random: np.random.Generator) -> Array:
-        allowed = self._by_action(logits).numpy() > _FORBIDDEN
-        samples: Array = (allowed + random.random(allowed.shape)).argmax(-1)
+    def uniform(self, logits: Tensor, noise: Array) -> Array:
+        samples: Array = np.where(self._by_action(logits).numpy() > _FORBIDDEN, noise, -np.inf).argmax(-1)
         return samples
 
     def log_prob(self, logits: Tensor, samples: Tensor) -> Tensor:
@@ -155,7 +162,7 @@ class Categorical(Distribution):
 class Greedy(Categorical):
     """Over Q-values. Exploring is left to the policy's `randomness`."""
 
-    def sample(self, logits: Tensor, random: np.random.Generator) -> Array:
+    def sample(self, logits: Tensor, noise: Array) -> Array:
         samples: Array = logits.numpy().argmax(1)
         return samples
 
@@ -189,13 +196,16 @@ class ActionDistribution(nn.Module):
         """The most likely action."""
         return {name: part.mode(piece) for name, part, piece in self._split(outputs)}
 
-    def sample(self, outputs: Tensor, random: np.random.Generator) -> Columns:
-        """A random action. This needs a policy that is on the CPU and has no gradients."""
-        return {name: part.sample(piece, random) for name, part, piece in self._split(outputs)}
+    def noise(self, rows: int, random: np.random.Generator) -> Columns:
+        return {name: part.noise(rows, random) for name, part in zip(self._names, self._parts, strict=True)}
 
-    def uniform(self, outputs: Tensor, random: np.random.Generator) -> Columns:
+    def sample(self, outputs: Tensor, noise: Columns) -> Columns:
+        """A random action. This needs a policy that is on the CPU and has no gradients."""
+        return {name: part.sample(piece, noise[name]) for name, part, piece in self._split(outputs)}
+
+    def uniform(self, outputs: Tensor, noise: Columns) -> Columns:
         """Any action that the masks allow."""
-        return {name: part.uniform(piece, random) for name, part, piece in self._split(outputs)}
+        return {name: part.uniform(piece, noise[name]) for name, part, piece in self._split(outputs)}
 
     def rsample(self, outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """For the squashed head: `Squashed.rsample` for all the leaves, side by side."""

@@ -28,6 +28,7 @@ from asyncrl.policies.weights import SINGLE_POLICY, PolicySpec, PolicyWeights, W
 _LARGE_PARAMETERS = 500_000
 _MANY_PRODUCTS = 10_000_000
 _BOOKKEEPING_BYTES = 20
+_EXPLORES = "explores"
 _FORMAT_1_VARIANCE_FLOOR = 1e-8
 
 
@@ -140,6 +141,10 @@ class Policy(nn.Module):
         return model.encoder is None and model.network is None and self.policy_spec.has_built_in_head
 
     @property
+    def has_batch_norm(self) -> bool:
+        return self.policy_spec.model.normalization == "batch"
+
+    @property
     def step_bytes(self) -> int:
         """About what one step takes in a batch: its observation, and what connectors add to that."""
         raw = {(leaf.name, leaf.shape) for leaf in self.spec.observation.leaves}
@@ -200,13 +205,18 @@ class Policy(nn.Module):
         after = inputs | lstm_state | samples
         return samples | self.to_env(samples), {name: after[name] for name in state}
 
-    def choose(self, outputs: Tensor, random: np.random.Generator | None) -> Columns:
-        """Samples for masked outputs: made with `random`, or else the most likely ones."""
-        if random is None:
+    def noise(self, rows: int, random: np.random.Generator) -> Columns:
+        """All that is random in the choice of an action, for each row."""
+        noise = self.distribution.noise(rows, random)
+        return noise | {_EXPLORES: random.random(rows) < self._randomness} if self._randomness else noise
+
+    def choose(self, outputs: Tensor, noise: Columns | None) -> Columns:
+        """Samples for masked outputs: made with `noise`, or else the most likely ones."""
+        if noise is None:
             return to_arrays(self.distribution.mode(outputs))
-        samples = self.distribution.sample(outputs, random)
-        if self._randomness and (rows := random.random(outputs.shape[0]) < self._randomness).any():
-            for name, column in self.distribution.uniform(outputs, random).items():
+        samples = self.distribution.sample(outputs, noise)
+        if self._randomness and (rows := noise[_EXPLORES]).any():
+            for name, column in self.distribution.uniform(outputs, noise).items():
                 samples[name][rows] = column[rows]
         return samples
 

@@ -83,6 +83,8 @@ class PolicyWeights(Struct, frozen=True, eq=False):
     """For the policies of agents that have not been seen yet."""
     roles: dict[str, str] = {}
     """The policy of each of a multi-agent env's `possible_agents`."""
+    noise_steps: int = 1
+    """`algorithm.noise_steps`, whose default is not known yet when the runners start."""
 
     @property
     def own(self) -> dict[str, Weights]:

@@ -22,6 +22,7 @@ from asyncrl.episodes.chunks import Array, Chunks, Columns, concatenate
 from asyncrl.episodes.codec import encode
 from asyncrl.episodes.episode import End, Episode, EpisodeResult
 from asyncrl.policies.batched import BatchedPolicy, PolicyOutput
+from asyncrl.policies.noise import Noise
 from asyncrl.policies.policy import Policy
 from asyncrl.policies.weights import PolicyKey, PolicyWeights, Weights, source_of
 from asyncrl.runners.recorder import Recorder
@@ -125,15 +126,15 @@ class PolicyCollector:
         version: int,
         recorder: Recorder,
         thread: InferenceThread,
-        random: np.random.Generator | None,
+        noise: Noise | None,
     ) -> None:
-        """With no `random`, it takes the most likely actions."""
+        """With no `noise`, it takes the most likely actions."""
         policy = Policy.restore(weights)
         self._key, self.name, self.recorder = key, str(key), recorder
         self._weights, self._version = weights, version
         self._batched = BatchedPolicy(policy, len(recorder.latest))
         self._batched.load(weights)
-        self._random = random
+        self._noise = noise
         self._thread = thread if policy.is_large else None
         self._is_on_device = False
         self._unrecorded: list[tuple[Array, PolicyOutput]] = []
@@ -159,7 +160,7 @@ class PolicyCollector:
     async def choose_actions(self, slots: Array) -> Columns:
         rows = self.recorder.latest[slots]
         inputs, masks = self.recorder.inputs(rows)
-        output = await self._call(self._batched.act, slots, inputs, masks, self._random)
+        output = await self._call(self._batched.act, slots, inputs, masks, self._noise)
         self._unrecorded.append((rows, output))
         if self.recorder.callback_episodes is not None:
             self.recorder.callback_episodes.add_actions(slots, output.actions)

@@ -17,7 +17,8 @@ from asyncrl.envs.pool import EnvPool, open_pool
 from asyncrl.envs.spaces import EnvSpec
 from asyncrl.errors import ConfigError
 from asyncrl.policies.mapping import PolicyMapper
-from asyncrl.policies.weights import SINGLE_POLICY, PolicyKey, PolicyWeights, Weights
+from asyncrl.policies.noise import Noise
+from asyncrl.policies.weights import SINGLE_POLICY, Opponent, PolicyKey, PolicyWeights, Weights
 from asyncrl.runners.channels import RunnerChannels
 from asyncrl.runners.collector import Collector, InferenceThread, PolicyCollector
 from asyncrl.runners.episode_hooks import CallbackEpisodes
@@ -54,7 +55,9 @@ async def open_pool_runner(
     def new_collector(key: PolicyKey, weights: Weights, version: int, slots: int) -> PolicyCollector:
         explores = not greedy or (mapper is not None and mapper.is_random(key))
         recorder = new_recorder(weights.spec, slots)
-        return PolicyCollector(key, weights, version, recorder, thread, random if explores else None)
+        learns = not (pool.in_evaluation or isinstance(key, Opponent) or key in config.multi_agent.frozen)
+        noise = Noise(random, policies.noise_steps if learns else 1)
+        return PolicyCollector(key, weights, version, recorder, thread, noise if explores else None)
 
     with WorkerThread("inference") as worker, closing(InferenceThread(config, worker)) as thread:
         collector: Collector

@@ -31,6 +31,14 @@ from asyncrl.runs.initial_policies import evaluation_opponents, initial_policies
 
 _MIN_STEPS_PER_ENV = 4
 _ENV_CONFIG = "env_config."
+_IN_FORMAT_1 = {
+    "algorithm.atoms": 1,
+    "algorithm.compile": "auto",
+    "algorithm.full_size": False,
+    "algorithm.noise_steps": 1,
+    "model.normalization": "none",
+}
+"""What its runs did, where it had no setting."""
 _TASK_SETTINGS = (
     _ENV_CONFIG,
     *(f"evaluation.{key}" for key in ("env", "duration", "greedy", "opponent")),
@@ -93,6 +101,7 @@ class Changes:
 
     def __init__(self, earlier: dict[str, Any], now: dict[str, Any]) -> None:
         paths = (earlier.keys() | now.keys()) - {"run_dir"} if earlier else set()
+        earlier = {path: value for path, value in _IN_FORMAT_1.items() if path in now} | earlier
         pairs = {path: (_shown(earlier, path), _shown(now, path)) for path in sorted(paths)}
         self._pairs = {path: pair for path, pair in pairs.items() if pair[0] != pair[1]}
 
@@ -186,17 +195,22 @@ def _resolve_config(
 ) -> Config:
     """A resumed run keeps its encoders, and the sizes of its batches while it keeps its number of envs."""
     config = with_stored_sizes(config, history.latest)
-    given = _with_earlier_sizes(config, _settings_by_path(history.settings))
+    earlier = _settings_by_path(history.settings)
+    if history.latest is not None:
+        config = _with_earlier_defaults(config, _IN_FORMAT_1 | earlier)
+    given = _with_earlier_sizes(config, earlier)
     policy_spec = PolicySpec.of(config, measures_scales=history.measures_scales)
     specs = spec.agents.values() if spec.agents else [spec]
     images = any(policy_spec.observed(each.observation).has_images for each in specs)
     envs, agents = _training_envs(config, spec), traits.agents_at_once
     algorithm = given.resolved_algorithm(images=images, atari=atari, envs=envs, agents=agents)
+    defaults = {} if history.latest else algorithm.model_defaults(images=images)
+    model = replace(config.model, **{k: v for k, v in defaults.items() if getattr(config.model, k) is None})
     if spec.agents is None:
-        return replace(config, algorithm=algorithm, model=with_default_sizes(policy_spec, spec).model)
+        model = with_default_sizes(replace(policy_spec, model=model), spec).model
     if agents > FEW_AGENTS and getattr(given.algorithm, "minibatch_size", 0) is None:
         algorithm = replace(algorithm, minibatch_size=None)  # it follows the agents that do act
-    return replace(config, algorithm=algorithm)
+    return replace(config, algorithm=algorithm, model=model)
 
 
 def step_bytes(policies: PolicyWeights, traits: EnvTraits) -> int:
@@ -222,6 +236,24 @@ def _check_batches_fit(config: Config, step_bytes: int) -> None:
             f"batches need {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB of memory is free. Up to "
             f"{free // (batches * step_bytes):,} steps would fit; or make the observations smaller"
         )
+
+
+def _with_earlier_defaults(config: Config, earlier: dict[str, Any]) -> Config:
+    """So that a run goes on as it began, whatever a later release has for its defaults."""
+    algorithm, kept = config.algorithm, {}
+    keys = algorithm.usual.keys() - {"minibatch_size"}
+    if earlier.get("multi_agent.self_play") != config.multi_agent.self_play:
+        keys.discard("entropy_coef")  # self-play has a default of its own
+    for key in keys:
+        given, stored = getattr(algorithm, key), earlier.get(f"algorithm.{key}")
+        if given is None:
+            kept[key] = stored
+        elif key in ("atoms", "full_size") and given != stored:
+            raise ConfigError(
+                f"algorithm.{key} = {given} cannot continue the stored run, which has {stored}: "
+                "put it back, or use another run_dir"
+            )
+    return replace(config, algorithm=replace(algorithm, **kept))
 
 
 def _with_earlier_sizes(config: Config, earlier: dict[str, Any]) -> Config:

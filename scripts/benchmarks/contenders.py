@@ -46,14 +46,17 @@ def asyncrl_config(name, run_dir, flags=()):
         "batch_size": workload.minibatch_size,
         "updates_per_step": workload.updates_per_step,
         "n_step": 1,
+        "noise_steps": 1,
     }
     algorithm = on_policy if workload.algorithm == "ppo" else replay | {"warmup_steps": WARMUP_STEPS}
+    if workload.algorithm == "sac":
+        algorithm["atoms"] = 1
     settings = {
         "env": workload.env,
         "env_config": workload.env_config,
         "run_dir": run_dir,
         "algorithm": {"name": workload.algorithm, **algorithm},
-        "model": {"hidden": workload.hidden},
+        "model": {"hidden": workload.hidden, "normalization": "none"},
         "runners": {"num_envs": workload.num_envs},
         "evaluation": {"interval_steps": None if name == "evaluated" else 0},
         "stop": {"seconds": 3600},

@@ -134,7 +134,8 @@ def spread(values, digits=0):
     return f"{median(values):,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
 
 
-def plot(curves, path):
+def plot(curves, label, path):
+    """`curves` has the points of each run, by a task's name and target."""
     from matplotlib import pyplot, ticker
 
     columns = min(4, len(curves))
@@ -147,14 +148,14 @@ def plot(curves, path):
     )
     for axis in axes.flat[len(curves) :]:
         axis.remove()
-    for axis, (name, runs) in zip(axes.flat, curves.items(), strict=False):
+    for axis, ((name, target), runs) in zip(axes.flat, curves.items(), strict=False):
         for points in runs:
             axis.plot(*zip(*points, strict=True), linewidth=1)
-        axis.axhline((SUITE | FOR_A_GPU)[name][2], color="grey", linestyle="--", linewidth=1)
+        axis.axhline(target, color="grey", linestyle="--", linewidth=1)
         axis.set_title(name, fontsize=10)
         axis.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
     figure.supxlabel("env steps; one line for each seed, and the target dashed", fontsize=10)
-    figure.supylabel("mean return of the last 20 episodes", fontsize=10)
+    figure.supylabel(label, fontsize=10)
     figure.savefig(path, dpi=80)
 
 
@@ -173,16 +174,15 @@ def main():
             )
             continue
         _, budget, target, _ = (SUITE | FOR_A_GPU)[name]
-        curves[name], seconds = zip(
-            *(learn(name, seed, overrides_from(flags)) for seed in seeds), strict=True
-        )
-        steps = [next((x for x, y in points if y >= target), math.inf) for points in curves[name]]
+        runs, seconds = zip(*(learn(name, seed, overrides_from(flags)) for seed in seeds), strict=True)
+        curves[name, target] = runs
+        steps = [next((x for x, y in points if y >= target), math.inf) for points in runs]
         print(
             f"{name:<17}{target} after {spread(steps)} of {budget:,} steps; {median(seconds):.1f} s",
             flush=True,
         )
     if options.plot:
-        plot(curves, options.plot)
+        plot(curves, "mean return of the last 20 episodes", options.plot)
 
 
 if __name__ == "__main__":

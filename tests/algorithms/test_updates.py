@@ -198,9 +198,15 @@ def test_sacs_targets_move_by_tau():
 
 
 @pytest.mark.parametrize("n_step", [1, 2])
-@pytest.mark.parametrize("name", ["dqn", "sac"])
-def test_a_reward_three_steps_ahead_is_discounted_twice(name, n_step):
-    own = {"target_interval": 16} if name == "dqn" else {"tau": 0.2, "initial_temperature": 1e-9}
+@pytest.mark.parametrize(("name", "atoms"), [("dqn", None), ("sac", 1), ("sac", 21)])
+def test_a_reward_three_steps_ahead_is_discounted_twice(name, atoms, n_step):
+    sac = {
+        "tau": 0.2,
+        "initial_temperature": 1e-9,
+        "atoms": atoms,
+        "learning_rate": 0.1 if atoms != 1 else 0.01,
+    }
+    own = {"target_interval": 16} if name == "dqn" else sac
     settings = {"gamma": 0.5, "n_step": n_step, "warmup_steps": 0, "batch_size": 16, "learning_rate": 0.01}
     actions = THROTTLE if name == "sac" else spaces.Discrete(1)
     learner = learner_for(
@@ -210,8 +216,10 @@ def test_a_reward_three_steps_ahead_is_discounted_twice(name, n_step):
     samples = np.linspace(-1, 1, 27, dtype="f")[:, None] if name == "sac" else np.zeros(27, int)
     learner.learn(replace(chunks, samples={"action": samples}, masks=chunks.masks[:, :1]), 0, 400)
     states = {"observation": torch.arange(3)}
-    network = learner.policy.network
-    q_values = network(states) if name == "dqn" else learner.algorithm.critics(states, torch.zeros(3, 1))
+    if name == "dqn":
+        q_values = learner.policy.network(states)
+    else:
+        q_values = learner.algorithm.values.means(learner.algorithm.critics(states, torch.zeros(3, 1)))
     assert q_values.mean(1).tolist() == pytest.approx([0.25, 0.5, 1], abs=0.03)
 
 
@@ -241,19 +249,20 @@ def test_the_importance_exponent_rises_to_1_over_the_run():
 
 def test_a_larger_unit_of_reward_shrinks_every_value_and_the_temperature_alike():
     ppo, sac = learner_for("ppo").algorithm, sac_after_a_step()[0]
-    dqn = dqn_with([1.0, 3.0], [10.0, 4.0])
+    dqn, with_atoms = dqn_with([1.0, 3.0], [10.0, 4.0]), learner_for("sac", THROTTLE, atoms=2).algorithm
     critic, inputs = ppo.policy.network.critic, columns(observation=[[1.0]])
     critic.targets(torch.tensor([2.0, 8.0], dtype=torch.float64))
 
     def values():
         with torch.no_grad():
             q_values = [net(inputs, torch.ones(1, 1)) for net in (sac.critics, sac.target)]
+            q_values.append(with_atoms.values.means(with_atoms.critics(inputs, torch.ones(1, 1))))
             q_values += [net(inputs) for net in (dqn.policy.network, dqn.target)]
             others = critic.values(torch.tensor([[0.0], [1.0]])), sac.log_temperature.exp()
             return torch.cat([value.flatten().float() for value in (*q_values, *others)])
 
     before = values()
-    for algorithm in (ppo, sac, dqn):
+    for algorithm in (ppo, sac, with_atoms, dqn):
         algorithm.scale_values(0.25)
     torch.testing.assert_close(values(), 0.25 * before)
 

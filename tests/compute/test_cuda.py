@@ -58,6 +58,7 @@ def graphs(cuda, monkeypatch):
         ("impala", CHOICE, {}, ON_POLICY),
         ("dqn", CHOICE, {}, REPLAY | {"priority_exponent": 0.5, "target_interval": 4}),
         ("sac", THROTTLE, {}, REPLAY),
+        ("sac", THROTTLE, {"normalization": "batch"}, REPLAY | {"atoms": 11}),
         ("bc", CHOICE, {}, REPLAY | {"recording": "unused"}),
     ],
 )

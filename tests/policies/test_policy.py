@@ -101,7 +101,7 @@ def test_draws_agree_with_their_log_probabilities():
     distribution = policy_for(VECTOR, Tuple([MultiDiscrete([2, 3]), Box(-1, 1, (1,))])).distribution
     outputs = torch.tensor([[0.0, 1.0, 2.0, 0.0, 1.0, 0.25]]).repeat(20_000, 1)
     outputs = distribution.masked(outputs, torch.tensor([[True, True, False, True, True]]))
-    samples = to_tensors(distribution.sample(outputs, np.random.default_rng(0)))
+    samples = to_tensors(distribution.sample(outputs, distribution.noise(20_000, np.random.default_rng(0))))
     choices, numbers = samples["action[0]"], samples["action[1]"][:, 0]
     likely = 1 / (1 + np.exp(-1))
     assert choices.float().mean(0).tolist() == pytest.approx([likely, 1 + likely], abs=0.01)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 import asyncrl
 from asyncrl.envs.factory import EnvFactory
@@ -90,3 +91,14 @@ def test_a_resumed_run_keeps_the_batch_that_was_its_default():
     same = {key: getattr(stored, key) for key in ("env", "run_dir", "model", "runners", "evaluation")}
     summary = asyncrl.run(asyncrl.Config(**same, stop={"env_steps": 4096}))
     assert (summary.env_steps, summary.updates) == (4096, 2)
+
+
+def test_a_resumed_run_keeps_the_settings_that_were_its_defaults():
+    stored = asyncrl.load_config("run/config.toml")
+    same = {key: getattr(stored, key) for key in ("env", "env_config", "run_dir", "runners", "evaluation")}
+    algorithm = {"name": "dqn", "priority_exponent": 0.5}
+    asyncrl.run(asyncrl.Config(**same, algorithm=algorithm, stop={"env_steps": 256}))
+    resumed = asyncrl.load_config("run/config.toml")
+    assert (resumed.model.normalization, resumed.algorithm.noise_steps) == ("none", 1)
+    assert replace(resumed.algorithm, noise_steps=None) == stored.algorithm
+    assert "algorithm." not in "".join(note["message"] for note in logged("note"))

@@ -147,6 +147,16 @@ def test_bottleneck(setup, shares, name, setting):
     assert setting in found.advice
 
 
+@pytest.mark.parametrize(
+    ("full_size", "learning", "is_suggested"),
+    [("false", 0.1, True), ("false", 0.5, False), ("true", 0.1, False)],
+)
+def test_sacs_full_size_is_suggested_to_an_idle_learner(full_size, learning, is_suggested):
+    run = load(start(algorithm="sac"), *(progress(second, learning=learning) for second in range(1, 5)))
+    Path("run/config.toml").write_text(f"[algorithm]\nfull_size = {full_size}\n")
+    assert ("algorithm.full_size" in find_bottleneck(run.load()).advice) == is_suggested
+
+
 def test_the_bottleneck_follows_recent_times_and_stuck_envs():
     early = [progress(second, learning=1) for second in range(100)]
     run = load(start(), *early, *(progress(second, learning_s=99) for second in range(100, 115)))

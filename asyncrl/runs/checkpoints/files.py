@@ -31,6 +31,9 @@ class StoredPolicySpec(msgspec.Struct):
     measures_scales: bool = False
     """Format 1 lacks it."""
 
+    def __post_init__(self) -> None:
+        self.model.setdefault("normalization", "none")
+
     def own_parts(self) -> list[tuple[str, str, Any]]:
         """The section, key and value of each setting that names the user's code."""
         found = [("connectors", key, parts) for key, parts in self.connectors.items()]

@@ -78,7 +78,7 @@ def store_policy_spec(policy_spec: PolicySpec) -> StoredPolicySpec:
 
 def with_stored_sizes(config: Config, stored: StoredRun | None) -> Config:
     """A resumed run keeps the sizes of its network, where they are not given."""
-    unset = [key for key in ("hidden", "activation") if getattr(config.model, key) is None]
+    unset = [key for key in ("hidden", "activation", "normalization") if getattr(config.model, key) is None]
     sizes = {key: stored.policy_spec.model.get(key) for key in unset} if stored else {}
     return replace(config, model=replace(config.model, **sizes))
 

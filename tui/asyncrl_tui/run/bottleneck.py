@@ -87,6 +87,8 @@ def _envs(run: Run, idle: float) -> Bottleneck:
     advice = f"more {_with_value(run, 'runners.num_envs')}"
     if (step_s or 0) >= _SLOW_STEP_S and run.setting("runners.envs_per_host") not in (None, 1):
         advice += f", or fewer {_with_value(run, 'runners.envs_per_host')}"
+    if idle >= _SATURATED and run.setting("algorithm.full_size") is False:
+        advice += ", or algorithm.full_size = true in a new run"
     evidence = (
         f"A step takes {latency(step_s)}; the learner waits {percent(idle)}." if step_s else f"{evidence}."
     )
