@@ -219,7 +219,6 @@ class DQN(ReplaySettings, frozen=True, kw_only=True):
         "batch_size": (128, 128),
         "updates_per_step": (0.25, 0.25),
         "n_step": (3, 3),
-        "noise_steps": (100, 1),
     }
     least_batch_steps: ClassVar = 512
 

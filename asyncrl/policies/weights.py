@@ -84,7 +84,7 @@ class PolicyWeights(Struct, frozen=True, eq=False):
     roles: dict[str, str] = {}
     """The policy of each of a multi-agent env's `possible_agents`."""
     noise_steps: int = 1
-    """`algorithm.noise_steps`, whose default is not known yet when the runners start."""
+    """`algorithm.noise_steps`, which a resumed run has yet to restore when its runners start."""
 
     @property
     def own(self) -> dict[str, Weights]:

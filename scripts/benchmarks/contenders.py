@@ -46,7 +46,6 @@ def asyncrl_config(name, run_dir, flags=()):
         "batch_size": workload.minibatch_size,
         "updates_per_step": workload.updates_per_step,
         "n_step": 1,
-        "noise_steps": 1,
     }
     algorithm = on_policy if workload.algorithm == "ppo" else replay | {"warmup_steps": WARMUP_STEPS}
     if workload.algorithm == "sac":

@@ -1,3 +1,4 @@
+import multiprocessing.resource_tracker
 import pickle
 from pathlib import Path
 
@@ -36,6 +37,13 @@ def test_an_export_acts_like_the_policy_where_asyncrl_cannot_be_imported():
     assert python("-c", WITHOUT_ASYNCRL).stdout == f"{expected + expected[:1]}\n"
 
 
+@pytest.fixture(scope="module")
+def resource_tracker():
+    """Where tqdm is installed, the exporter starts this process of Python's, which is no leftover of ours."""
+    multiprocessing.resource_tracker.ensure_running()
+
+
+@pytest.mark.usefixtures("resource_tracker")
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("case", ["hybrid", "info mask"])
 def test_onnx_acts_like_the_policy(case):

@@ -45,7 +45,7 @@ class Turns(toys.Constant):
         return np.ones(1, "f"), share, is_over, False, {}
 
 
-@pytest.mark.parametrize(("noise_steps", "share"), [(1, 0.5), (None, 0.16)])
+@pytest.mark.parametrize(("noise_steps", "share"), [(1, 0.5), (100, 0.16)])
 def test_random_actions_are_kept_in_training_and_not_in_evaluation(noise_steps, share):
     algorithm = {"name": "dqn", "warmup_steps": 10**6, "noise_steps": noise_steps}
     evaluation = {"interval_steps": 10**6, "greedy": False}
