@@ -54,7 +54,6 @@ def test_dqn_learns_and_never_takes_a_masked_action(where, settings):
         "warmup_steps": 256,
         "learning_rate": 0.01,
         "batch_size": 32,
-        "gamma": 0.5,
         **settings,
     }
     summary = asyncrl.run(

@@ -171,7 +171,7 @@ def test_own_connectors_run_in_order_and_their_state_is_saved(batches):
 def test_own_modules_learn_and_load_only_when_allowed(algorithm, model):
     Path("own.py").write_text(OWN)
     settings = {"name": algorithm, "batch_steps": 256, "learning_rate": 0.02} | (
-        {"warmup_steps": 256, "gamma": 0.5} if algorithm == "dqn" else {}
+        {"warmup_steps": 256} if algorithm == "dqn" else {}
     )
     state = torch.get_rng_state()
     config = asyncrl.Config(
