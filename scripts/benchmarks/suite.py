@@ -20,6 +20,7 @@ from learning import plot, spread, train
 import asyncrl
 from asyncrl.cli.flags import overrides_from
 from asyncrl.machine import usable_cores
+from asyncrl.runs.folder import write_atomically
 
 EVALUATIONS = 10
 LEAST_SHARE = 0.01
@@ -92,8 +93,7 @@ def run(task, seed, flags, path):
     }
     seconds = train(settings, seed, overrides_from(flags)).seconds
     result = {"points": evaluations.points, "seconds": seconds, "random": random_return(task)}
-    path.with_suffix(".part").write_text(json.dumps(result))
-    path.with_suffix(".part").rename(path)
+    write_atomically(path, json.dumps(result).encode())
 
 
 def random_return(task):
